@@ -1,0 +1,3 @@
+//! Everything behind the libc hooks. `docs/architecture.md` is the map.
+
+pub mod report;

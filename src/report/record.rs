@@ -1,0 +1,46 @@
+//! One stream as `SDPX_REPORT` and `sdpx ls` show it.
+
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+
+/// What carries a stream's bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Transport {
+    Tcp,
+    Shm,
+    Rdma,
+}
+
+/// The program's bytes in one direction, by the transport that delivered them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ByteCounts {
+    pub tcp: u64,
+    pub shm: u64,
+    pub rdma: u64,
+}
+
+impl ByteCounts {
+    pub fn add(&mut self, transport: Transport, bytes: u64) {
+        match transport {
+            Transport::Tcp => self.tcp += bytes,
+            Transport::Shm => self.shm += bytes,
+            Transport::Rdma => self.rdma += bytes,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StreamRecord {
+    pub program: String,
+    pub pid: u32,
+    pub local: SocketAddr,
+    pub peer: SocketAddr,
+    /// The transport in use; for a finished stream, the one in use when it began to close.
+    pub transport: Transport,
+    pub sent: ByteCounts,
+    pub received: ByteCounts,
+    /// Why the stream stayed on TCP or last returned to it: a [`super::Reason`] in words.
+    pub reason: Option<String>,
+}
