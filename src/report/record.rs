@@ -13,6 +13,19 @@ pub enum Transport {
     Rdma,
 }
 
+impl Transport {
+    pub const ALL: [Self; 3] = [Self::Shm, Self::Rdma, Self::Tcp];
+
+    /// The name in settings and reports.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Tcp => "tcp",
+            Self::Shm => "shm",
+            Self::Rdma => "rdma",
+        }
+    }
+}
+
 /// The program's bytes in one direction, by the transport that delivered them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ByteCounts {
@@ -22,6 +35,14 @@ pub struct ByteCounts {
 }
 
 impl ByteCounts {
+    pub fn get(&self, transport: Transport) -> u64 {
+        match transport {
+            Transport::Tcp => self.tcp,
+            Transport::Shm => self.shm,
+            Transport::Rdma => self.rdma,
+        }
+    }
+
     pub fn add(&mut self, transport: Transport, bytes: u64) {
         match transport {
             Transport::Tcp => self.tcp += bytes,
