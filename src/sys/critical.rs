@@ -1,0 +1,135 @@
+//! Stretches of sdpx's own code on a program's thread.
+//!
+//! Inside one, the hooks pass straight through and the program's signal handlers are put off, so
+//! a handler never meets a lock that its own thread holds, and `siglongjmp` skips no clean-up.
+
+use std::cell::{Cell, UnsafeCell};
+use std::marker::PhantomData;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{Ordering, compiler_fence};
+
+use super::{real, signals};
+
+/// Shared only between a thread and its own signal handlers.
+pub(super) struct ThreadState {
+    pub depth: Cell<u32>,
+    /// Signals put off, bit `n - 1` for signal `n`.
+    pub deferred: Cell<u64>,
+    /// Those of them that the program had not blocked itself.
+    pub to_unblock: Cell<u64>,
+    /// Whether one of their handlers lacks `SA_RESTART`.
+    pub interrupts: Cell<bool>,
+    /// The stack address of the program's handler that is running, or 0.
+    pub handler_frame: Cell<usize>,
+    /// The next sleep's time-out. Putting off a signal zeroes it, so that no sleep can start late.
+    pub timeout: UnsafeCell<libc::timespec>,
+}
+
+thread_local! {
+    static STATE: ThreadState = const {
+        ThreadState {
+            depth: Cell::new(0),
+            deferred: Cell::new(0),
+            to_unblock: Cell::new(0),
+            interrupts: Cell::new(false),
+            handler_frame: Cell::new(0),
+            timeout: UnsafeCell::new(libc::timespec { tv_sec: 0, tv_nsec: 0 }),
+        }
+    };
+}
+
+#[inline]
+pub(super) fn state() -> &'static ThreadState {
+    // SAFETY: the state has no destructor, so it lasts as long as the thread, and it is not
+    // `Sync`, so the reference cannot leave the thread.
+    STATE.with(|state| unsafe { &*std::ptr::from_ref(state) })
+}
+
+/// Proof that this thread is inside sdpx. Dropping the outermost one runs the handlers put off.
+pub struct Critical {
+    pub(super) state: &'static ThreadState,
+    this_thread_only: PhantomData<*const ()>,
+}
+
+impl Critical {
+    #[inline]
+    pub fn enter() -> Self {
+        let state = state();
+        state.depth.set(state.depth.get() + 1);
+        compiler_fence(Ordering::SeqCst);
+        Self {
+            state,
+            this_thread_only: PhantomData,
+        }
+    }
+
+    /// `None` when sdpx itself, or a library that it called, is the caller.
+    #[inline]
+    pub fn enter_from_program() -> Option<Self> {
+        let critical = Self::enter();
+        (critical.state.depth.get() == 1).then_some(critical)
+    }
+
+    /// Whether a signal handler is waiting for this stretch to end.
+    #[inline]
+    pub fn signalled(&self) -> bool {
+        compiler_fence(Ordering::SeqCst);
+        self.state.deferred.get() != 0
+    }
+
+    /// Whether the waiting handlers let a call without a time-out go on afterwards.
+    pub fn restarts(&self) -> bool {
+        !self.state.interrupts.get()
+    }
+
+    /// Whether the program called from a signal handler, where starting a thread could deadlock.
+    pub fn in_signal_handler(&self) -> bool {
+        // A frame above ours is live; one below was left by `siglongjmp`.
+        self.state.handler_frame.get() > std::ptr::from_ref(self) as usize
+    }
+
+    /// Steps out for a call that may block in the kernel or run the program's handlers.
+    #[inline]
+    pub fn outside<R>(&self, call: impl FnOnce() -> R) -> R {
+        struct Reenter(&'static ThreadState);
+        impl Drop for Reenter {
+            #[inline]
+            fn drop(&mut self) {
+                self.0.depth.set(self.0.depth.get() + 1);
+                compiler_fence(Ordering::SeqCst);
+            }
+        }
+        let _reenter = Reenter(self.state);
+        self.leave();
+        call()
+    }
+
+    #[inline]
+    fn leave(&self) {
+        compiler_fence(Ordering::SeqCst);
+        let depth = self.state.depth.get() - 1;
+        self.state.depth.set(depth);
+        compiler_fence(Ordering::SeqCst);
+        if self.state.deferred.get() != 0 && depth == 0 {
+            signals::deliver_deferred(self.state);
+        }
+    }
+}
+
+impl Drop for Critical {
+    #[inline]
+    fn drop(&mut self) {
+        self.leave();
+    }
+}
+
+/// Runs `work`, which must not wait for the program, so that neither a panic in it nor
+/// `pthread_cancel` unwinds out of it, and `errno` is kept. `None` means that it panicked.
+pub fn contained<R>(work: impl FnOnce() -> R) -> Option<R> {
+    let errno = real::errno();
+    let cancel_state = real::set_cancel_state(real::CANCEL_DISABLE);
+    let result = catch_unwind(AssertUnwindSafe(work));
+    real::set_cancel_state(cancel_state);
+    real::set_errno(errno);
+    result.ok()
+}

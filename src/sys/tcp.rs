@@ -1,0 +1,173 @@
+//! What the kernel can tell about a TCP socket.
+
+use std::ffi::c_int;
+use std::net::SocketAddr;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use rustix::io::Errno;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::real;
+
+/// A connection's addresses, with IPv4-mapped ones made plain so that both ends agree.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Endpoints {
+    pub local: SocketAddr,
+    pub peer: SocketAddr,
+}
+
+pub fn canonical(address: SocketAddr) -> SocketAddr {
+    match address.ip().to_canonical() {
+        ip if ip.is_ipv4() => SocketAddr::new(ip, address.port()),
+        _ => address,
+    }
+}
+
+pub fn local_address(fd: BorrowedFd) -> Result<SocketAddr, Errno> {
+    rustix::net::getsockname(fd)?.try_into().map(canonical)
+}
+
+impl Endpoints {
+    pub fn of(fd: BorrowedFd) -> Result<Self, Errno> {
+        let peer = rustix::net::getpeername(fd)?
+            .ok_or(Errno::NOTCONN)?
+            .try_into()
+            .map(canonical)?;
+        Ok(Self {
+            local: local_address(fd)?,
+            peer,
+        })
+    }
+}
+
+pub fn is_tcp(fd: BorrowedFd) -> bool {
+    option::<c_int>(fd, libc::SOL_SOCKET, libc::SO_PROTOCOL) == Ok(libc::IPPROTO_TCP)
+        && option::<c_int>(fd, libc::SOL_SOCKET, libc::SO_TYPE) == Ok(libc::SOCK_STREAM)
+        && local_address(fd).is_ok()
+}
+
+/// An option's value; what the kernel does not fill is zero.
+pub fn option<T: FromBytes + IntoBytes>(
+    fd: BorrowedFd,
+    level: c_int,
+    name: c_int,
+) -> Result<T, Errno> {
+    let mut value = T::new_zeroed();
+    let mut length = size_of::<T>() as libc::socklen_t;
+    let (place, length) = (value.as_mut_bytes().as_mut_ptr(), &raw mut length);
+    // SAFETY: the kernel writes at most `length` bytes, and any bytes are a valid `T`.
+    real::checked(|| unsafe {
+        real::syscall(
+            libc::SYS_getsockopt,
+            fd.as_raw_fd().into(),
+            level.into(),
+            name.into(),
+            place as _,
+            length as _,
+            0,
+        )
+    })?;
+    Ok(value)
+}
+
+pub fn set_option<T: IntoBytes + Immutable>(
+    fd: BorrowedFd,
+    level: c_int,
+    name: c_int,
+    value: T,
+) -> Result<(), Errno> {
+    let bytes = value.as_bytes();
+    // SAFETY: the kernel reads only the value's bytes.
+    real::checked(|| unsafe {
+        real::syscall(
+            libc::SYS_setsockopt,
+            fd.as_raw_fd().into(),
+            level.into(),
+            name.into(),
+            bytes.as_ptr() as _,
+            bytes.len() as _,
+            0,
+        )
+    })
+    .map(drop)
+}
+
+/// `struct tcp_info` of Linux 4.19, which added `bytes_sent`.
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+struct Info {
+    state: u8,
+    _before_received: [u8; 127],
+    bytes_received: u64,
+    _segments: [u32; 2],
+    notsent_bytes: u32,
+    _before_sent: [u8; 52],
+    bytes_sent: u64,
+    bytes_retransmitted: u64,
+}
+
+const _: () = assert!(std::mem::offset_of!(Info, bytes_sent) == 200);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    Connecting,
+    Established,
+    /// Our FIN is queued or sent; the peer's has not come.
+    WriteClosed,
+    /// The peer's FIN has come; ours is not queued.
+    ReadClosed,
+    /// Both FINs, a reset, or no connection at all.
+    Over,
+}
+
+/// How far the program has come in each direction, in bytes of the TCP stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Positions {
+    pub phase: Phase,
+    /// Exact while our FIN is not queued.
+    pub written: u64,
+    /// Exact unless the phase is `Over`, where a FIN may or may not be counted.
+    pub consumed: u64,
+    pub unread: u64,
+}
+
+pub fn positions(fd: BorrowedFd) -> Result<Positions, Errno> {
+    let read_info = || option::<Info>(fd, libc::IPPROTO_TCP, libc::TCP_INFO);
+    let mut before = read_info()?;
+    loop {
+        let unread = rustix::io::ioctl_fionread(fd)?;
+        let info = read_info()?;
+        if info.bytes_received != before.bytes_received {
+            before = info;
+            continue;
+        }
+        let phase = match info.state {
+            1 => Phase::Established,
+            2 | 3 => Phase::Connecting,
+            4 | 5 => Phase::WriteClosed,
+            8 => Phase::ReadClosed,
+            _ => Phase::Over,
+        };
+        let fin = u64::from(phase == Phase::ReadClosed);
+        return Ok(Positions {
+            phase,
+            written: (info.bytes_sent + u64::from(info.notsent_bytes))
+                .saturating_sub(info.bytes_retransmitted),
+            consumed: info.bytes_received.saturating_sub(unread + fin),
+            unread,
+        });
+    }
+}
+
+/// The socket's `poll` events at this moment.
+pub fn events(fd: BorrowedFd) -> i16 {
+    use rustix::event::{PollFd, PollFlags, Timespec, poll};
+    let mut asked = [PollFd::from_borrowed_fd(fd, PollFlags::all())];
+    let _ = rustix::io::retry_on_intr(|| poll(&mut asked, Some(&Timespec::default())));
+    asked[0].revents().bits() as i16
+}
+
+/// Resets the connection for the peer and for every holder of the socket.
+pub fn reset(fd: BorrowedFd) {
+    let _ = rustix::net::connect_unspec(fd);
+}

@@ -1,0 +1,14 @@
+//! Pipes: what carries a stream while it is off TCP.
+//!
+//! Every pipe is a [`Segment`]: a byte ring and a status each way. On one host the peer process
+//! maps the far side. Across hosts an RDMA link plays the far side and mirrors it.
+
+pub mod bell;
+pub mod doorbell;
+mod pipe;
+pub mod rdma;
+pub mod ring;
+mod segment;
+
+pub use pipe::{Carrier, Pipe};
+pub use segment::{End, Segment, Side};
