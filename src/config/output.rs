@@ -4,7 +4,6 @@ use std::path::{Path, PathBuf};
 
 use log::LevelFilter;
 
-use super::keyword;
 use super::variables::{self, Variables};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -36,7 +35,7 @@ pub struct Output {
 
 impl Output {
     pub(super) fn load(variables: &mut Variables<'_>, statement: LogStatement) -> Self {
-        let level = variables.parse(variables::LOG, parse_level);
+        let level = variables.parse(variables::LOG, variables::parse_level);
         let log = match variables.text(variables::LOG_FILE).as_deref() {
             Some("stderr" | "/dev/stderr") => Some(LogDestination::Stderr),
             Some("syslog") => Some(LogDestination::Syslog),
@@ -58,19 +57,6 @@ impl Output {
             }),
         }
     }
-}
-
-fn parse_level(word: &str) -> Result<LevelFilter, String> {
-    let levels = [
-        ("off", LevelFilter::Off),
-        ("error", LevelFilter::Error),
-        ("warn", LevelFilter::Warn),
-        ("warning", LevelFilter::Warn),
-        ("info", LevelFilter::Info),
-        ("debug", LevelFilter::Debug),
-        ("trace", LevelFilter::Trace),
-    ];
-    keyword(word, "level", &levels)
 }
 
 fn file_to_write(variables: &mut Variables<'_>, name: &str) -> Option<PathBuf> {

@@ -3,6 +3,8 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+use log::LevelFilter;
+
 use super::{Problem, Upgrade, keyword};
 use crate::report::Transport;
 
@@ -80,7 +82,7 @@ impl<'a> Variables<'a> {
     }
 }
 
-pub(super) fn parse_transports(list: &str) -> Result<Vec<Transport>, String> {
+pub fn parse_transports(list: &str) -> Result<Vec<Transport>, String> {
     let choices = Transport::ALL.map(|transport| (transport.name(), transport));
     let mut transports = Vec::new();
     let words = list.split(|c: char| c == ',' || c == ';' || c.is_whitespace());
@@ -96,7 +98,20 @@ pub(super) fn parse_transports(list: &str) -> Result<Vec<Transport>, String> {
     Ok(transports)
 }
 
-pub(super) fn parse_upgrade(word: &str) -> Result<Upgrade, String> {
+pub fn parse_upgrade(word: &str) -> Result<Upgrade, String> {
     let choices = [("auto", Upgrade::Auto), ("eager", Upgrade::Eager)];
     keyword(word, "mode", &choices)
+}
+
+pub fn parse_level(word: &str) -> Result<LevelFilter, String> {
+    let levels = [
+        ("off", LevelFilter::Off),
+        ("error", LevelFilter::Error),
+        ("warn", LevelFilter::Warn),
+        ("warning", LevelFilter::Warn),
+        ("info", LevelFilter::Info),
+        ("debug", LevelFilter::Debug),
+        ("trace", LevelFilter::Trace),
+    ];
+    keyword(word, "level", &levels)
 }
