@@ -22,7 +22,7 @@ use serde::{Deserialize, Serialize};
 
 pub use job::{Call, Check, Job, Outcome, Upgraded, Wait, Work};
 pub use socket::{Endpoint, upgraded};
-pub use timing::repeat_until;
+pub use timing::{LONGEST_RUN, parse_seconds, repeat_until};
 
 const LONGEST_LINE: u64 = 4096;
 
@@ -104,6 +104,10 @@ fn checked(result: impl TryInto<usize>) -> io::Result<usize> {
 
 /// A figure with three significant digits, or all of its whole ones.
 pub fn three_digits(value: f64) -> String {
-    let decimals = if value == 0.0 { 0.0 } else { 2.0 - value.abs().log10().floor() };
+    let decimals = if value == 0.0 {
+        0.0
+    } else {
+        2.0 - value.abs().log10().floor()
+    };
     format!("{value:.*}", decimals.clamp(0.0, 6.0) as usize)
 }

@@ -31,3 +31,22 @@ pub fn repeat_until<E>(
         before = spent;
     }
 }
+
+/// The longest measurement that a command line can ask for.
+pub const LONGEST_RUN: Duration = Duration::from_secs(60);
+
+/// Reads the length of a measurement from a command line.
+pub fn parse_seconds(text: &str) -> Result<Duration, String> {
+    let duration = text
+        .parse()
+        .ok()
+        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    duration
+        .filter(|duration| (Duration::from_millis(1)..=LONGEST_RUN).contains(duration))
+        .ok_or_else(|| {
+            format!(
+                "give a number of seconds from 0.001 to {}",
+                LONGEST_RUN.as_secs()
+            )
+        })
+}
