@@ -1,6 +1,7 @@
 //! The `sdpx` command.
 
 mod bench;
+mod doctor;
 mod env;
 mod explain;
 mod library;
@@ -49,6 +50,10 @@ enum Command {
     Top(streams::top::Args),
     /// Print live streams as Prometheus metrics
     Metrics(streams::metrics::Args),
+    /// Check this host's RDMA set-up, or the path to another host, and give the cure for each fault
+    ///
+    /// The exit status is 0 if all is well, 1 with warnings and 2 with errors.
+    Doctor(doctor::Args),
     /// Measure latency, message rate and bandwidth beside TCP's
     Bench(bench::Args),
     /// Print a shell's completion script
@@ -65,6 +70,7 @@ fn main() -> ExitCode {
         Command::Ls(args) => streams::ls::run(args),
         Command::Top(args) => streams::top::run(args),
         Command::Metrics(args) => streams::metrics::run(args),
+        Command::Doctor(args) => doctor::run(args),
         Command::Bench(args) => bench::run(args),
         Command::Completions(args) => manual::completions(args),
         Command::Man(args) => manual::man(args),
