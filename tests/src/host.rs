@@ -65,9 +65,17 @@ impl Host {
     }
 
     /// The programs' working folder. The test, and in the lab every host, sees it at this same
-    /// path and at once. A guest cannot put sockets or shared mappings there: use its `/tmp`.
+    /// path and at once. In a guest it is slow, and takes no sockets or shared mappings.
     pub fn dir(&self) -> &Path {
         self.0.dir.path()
+    }
+
+    /// A folder of the host's own, fast and fully featured, which the test may not be able to see.
+    pub fn private_dir(&self) -> String {
+        match self.is_guest() {
+            true => "/run/scratch".into(),
+            false => self.dir().display().to_string(),
+        }
     }
 
     /// Writes a file in [`Host::dir`] and returns its path.
