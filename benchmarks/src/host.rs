@@ -79,10 +79,7 @@ impl Host {
     /// Runs `command` to its end and returns what it printed.
     pub fn run(&self, command: &[String]) -> Result<String> {
         let mut process = self.start(command)?;
-        let failure = process
-            .line_where(|_| None::<()>)
-            .expect_err("no line is accepted");
-        ensure!(process.child.wait()?.success(), failure);
+        process.success()?;
         Ok(std::mem::take(&mut process.text))
     }
 }
@@ -134,6 +131,15 @@ impl Process<'_> {
         Ok(self.line_where(|line| {
             is_answer(line).then(|| sdpx_workload::read_answer(line.as_bytes()))
         })??)
+    }
+
+    /// Reads to the end, and fails unless the process ended well.
+    pub fn success(&mut self) -> Result<()> {
+        let failure = self
+            .line_where(|_| None::<()>)
+            .expect_err("no line is accepted");
+        ensure!(self.child.wait()?.success(), failure);
+        Ok(())
     }
 
     pub fn last_words(&self) -> String {

@@ -97,7 +97,7 @@ impl<'a> Trial<'a> {
         let mut client = setup
             .client
             .start(&[setup.own("counted"), command].concat())?;
-        let counters: Counters = client.answer()?;
+        let counters: Counters = client.answer().with_context(|| client.last_words())?;
         let (requests, value) = read(&client.text)?;
         // On TCP each request and each reply is a segment, since none is pipelined.
         let segments = if setup.across_hosts() {

@@ -164,6 +164,11 @@ impl Running<'_> {
         };
         if setup.across_hosts() {
             sample.rdma_packets = Some(self.client.answer::<Counters>()?.rdma_packets);
+            let is_rdma_peer = matches!(client, Stack::Rsocket | Stack::Smc);
+            ensure!(
+                !is_rdma_peer || sample.rdma_packets > Some(0),
+                "it did not use RDMA"
+            );
             sample = rdma_part(sample)?;
         }
         Ok((sample, outcome))
@@ -172,12 +177,11 @@ impl Running<'_> {
     pub fn finish(mut self) -> Result<(Sample, Outcome)> {
         let outcome = self.outcome();
         self.client.ends_within(EXIT_TIME);
-        if self.server.ends_within(EXIT_TIME) && outcome.is_err() {
-            let theirs = self
-                .server
-                .answer::<()>()
-                .expect_err("a server's second line is a failure");
-            return outcome.with_context(|| format!("server: {theirs:#}"));
+        if self.server.ends_within(EXIT_TIME)
+            && let Err(theirs) = self.server.success()
+        {
+            // Once the client has its figure, how the server takes its leaving does not matter.
+            return outcome.with_context(|| format!("the server {theirs:#}"));
         }
         outcome
     }

@@ -105,7 +105,7 @@ impl Report {
             self.settings.join(" ")
         };
         let markdown = format!(
-            "## {title}\n\n`{}` at {}, {settings}; medians of {} samples of {} s.\n{}.\n\n{}\n\n{}\n{}",
+            "## {title}\n\n`{}` at {}, {settings}; samples: {} of {} s each.\n{}.\n\n{}\n\n{}\n{}",
             self.command,
             self.commit,
             self.rounds,

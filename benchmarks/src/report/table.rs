@@ -102,17 +102,17 @@ fn proof(entry: &Entry) -> String {
     };
     // Rounded down, so that 100% means every byte.
     let percent = (share * 1000.0).floor() / 10.0;
-    match entry
-        .samples
-        .iter()
-        .filter_map(|sample| sample.upgraded_streams)
-        .min()
+    let samples = || entry.samples.iter();
+    let mut proof = format!("{percent}%");
+    if let Some((upgraded, streams @ 2..)) =
+        samples().filter_map(|sample| sample.upgraded_streams).min()
     {
-        Some((upgraded, streams)) if streams > 1 => {
-            format!("{percent}%, {upgraded} of {streams} streams")
-        }
-        _ => format!("{percent}%"),
+        proof += &format!(", {upgraded} of {streams} streams");
     }
+    if samples().all(|sample| sample.rdma_packets > Some(0)) {
+        proof += ", RDMA";
+    }
+    proof
 }
 
 fn comparison(entry: &Entry) -> String {

@@ -12,7 +12,7 @@ use clap::ValueEnum;
 use crate::row::{Row, Target};
 use crate::setup::Setup;
 
-pub const WIDE_SAMPLE: usize = 100;
+pub const WIDE_SAMPLE: usize = 70;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Suite {

@@ -1,5 +1,7 @@
 //! Every interface at every size and shape: none may be slower than TCP.
 
+use std::time::Duration;
+
 use sdpx_workload::{Call, Job, Wait, Work};
 
 use super::times;
@@ -35,6 +37,8 @@ const SHAPES: [(usize, usize); 7] = [
     (1000, 1),
     (1000, 4),
 ];
+/// Each stream has to get busy before it upgrades.
+const PATIENCE_A_STREAM: Duration = Duration::from_millis(1);
 
 pub fn rows(setup: &Setup) -> Vec<Row<'_>> {
     let mut rows = Vec::new();
@@ -47,11 +51,13 @@ pub fn rows(setup: &Setup) -> Vec<Row<'_>> {
                 Scale::Thousands
             };
             let run = Run::new(setup, work, size);
+            let upgrade_patience = setup.upgrade_patience + PATIENCE_A_STREAM * streams as u32;
             let run = run.with(Job {
                 call,
                 wait,
                 streams,
                 threads,
+                upgrade_patience,
                 ..run.job
             });
             rows.push(

@@ -10,6 +10,8 @@ use anyhow::{Context, Result, bail};
 use sdpx_workload::{End, read_answer};
 use serde::de::DeserializeOwned;
 
+use crate::library;
+
 pub struct RunningEnd {
     child: Child,
     output: BufReader<ChildStdout>,
@@ -26,7 +28,11 @@ impl RunningEnd {
         // The allowlist decides even where the library is preloaded into everything.
         command.env("SDPX_APPS", if preload { "*" } else { "" });
         if preload {
-            command.env("LD_PRELOAD", crate::library::path()?);
+            let others = std::env::var_os("LD_PRELOAD").unwrap_or_default();
+            command.env(
+                "LD_PRELOAD",
+                library::preload_list(&library::path()?, &others),
+            );
         }
         command.envs(report.map(|path| ("SDPX_REPORT", path)));
         command.stdin(Stdio::null()).stdout(Stdio::piped());
