@@ -3,6 +3,7 @@
 mod checks;
 mod finding;
 mod machine;
+mod path;
 mod sysfs;
 
 use std::path::PathBuf;
@@ -14,6 +15,12 @@ use machine::Machine;
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// Test the path to this host, where `sdpx bench -s` runs
+    #[arg(value_hint = clap::ValueHint::Hostname, conflicts_with_all = ["root", "watch"])]
+    host: Option<String>,
+    /// The port of `sdpx bench -s` on HOST
+    #[arg(short, long, default_value_t = crate::bench::DEFAULT_PORT, requires = "host")]
+    port: u16,
     /// Print the findings as JSON
     #[arg(long)]
     json: bool,
@@ -27,7 +34,9 @@ pub struct Args {
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let mut findings = Findings::default();
-    if let Some(root) = &args.root {
+    if let Some(host) = &args.host {
+        path::check(&Machine::live()?, host, args.port, &mut findings);
+    } else if let Some(root) = &args.root {
         anyhow::ensure!(
             root.join("sys").is_dir(),
             "{} holds no sys folder",
