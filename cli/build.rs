@@ -4,12 +4,19 @@
 use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::UNIX_EPOCH;
 
 const LIBRARY: &str = "libsdpx_preload.so";
 
 fn main() {
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
-    println!("cargo::rerun-if-changed=build.rs");
+    for source in ["../src", "../cdylib-shim", "../Cargo.toml", "../Cargo.lock"] {
+        println!("cargo::rerun-if-changed={source}");
+    }
+    // An incremental build would otherwise keep the old copy: rustc does not track `.incbin`.
+    let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
+    println!("cargo::rustc-env=SDPX_LIBRARY_STAMP={now}");
+
     // The library is a dependency, so cargo builds it before the command, in PROFILE/deps. Stable
     // cargo cannot be asked for that path; where its folders are laid out otherwise, build a copy.
     let dependencies = (out.ancestors().nth(2))
@@ -20,7 +27,7 @@ fn main() {
         _ => build_copy(&out),
     };
     let library = folder.join(LIBRARY);
-    // Quoted for the assembler, inside a format string.
+    // Quoted for the assembler.
     let quoted = (library.display().to_string())
         .replace('\\', "\\\\")
         .replace('"', "\\\"");
@@ -28,9 +35,6 @@ fn main() {
 }
 
 fn build_copy(out: &Path) -> PathBuf {
-    for source in ["../src", "../cdylib-shim", "../Cargo.toml", "../Cargo.lock"] {
-        println!("cargo::rerun-if-changed={source}");
-    }
     let target = env::var("TARGET").expect("cargo sets TARGET");
     let status = Command::new(env::var_os("CARGO").expect("cargo sets CARGO"))
         .args(["build", "--release", "--package", "sdpx-preload"])

@@ -19,6 +19,7 @@ std::arch::global_asm!(
     ".hidden sdpx_library_start, sdpx_library_end",
     "sdpx_library_start:",
     concat!(".incbin \"", env!("SDPX_LIBRARY_TO_CARRY"), "\""),
+    concat!("/* ", env!("SDPX_LIBRARY_STAMP"), " */"),
     "sdpx_library_end:",
     ".popsection",
     options(raw),
