@@ -13,8 +13,6 @@ use sdpx_workload::repeat_until;
 use super::sockets::BULK;
 
 const RING: usize = 1 << 20;
-/// Small enough for the two copies to overlap, large enough to hide the counters' traffic.
-const PIECE: usize = 32 << 10;
 
 /// Keeps a value off its neighbours' cache lines, and off those that are fetched with them.
 #[derive(Default)]
@@ -89,60 +87,59 @@ pub fn cache_line(time: Duration) -> Result<f64> {
     })
 }
 
+#[repr(align(4096))]
+struct Message([u8; BULK]);
+
 struct Ring {
-    pieces: Vec<Alone<UnsafeCell<[u8; PIECE]>>>,
+    slots: Vec<UnsafeCell<Message>>,
     written: Alone<AtomicUsize>,
     read: Alone<AtomicUsize>,
 }
 
-// SAFETY: the two counters give each piece to one thread at a time.
+// SAFETY: the two counters give each slot to one thread at a time.
 unsafe impl Sync for Ring {}
 
 impl Ring {
-    fn piece(&self, number: usize) -> *mut [u8; PIECE] {
-        self.pieces[number % self.pieces.len()].0.get()
+    fn slot(&self, number: usize) -> *mut Message {
+        self.slots[number % self.slots.len()].get()
     }
 }
 
-/// Messages of [`BULK`] bytes a second, copied into a ring by one thread and out by another.
+/// Messages of [`BULK`] bytes a second, copied into a ring by one thread and out by another. Each
+/// is one copy: smaller pieces are slower.
 pub fn two_copy_ring(time: Duration) -> Result<f64> {
-    let pieces = (0..RING / PIECE)
-        .map(|_| Alone(UnsafeCell::new([0; PIECE])))
+    let message = || Message([1; BULK]);
+    let slots = (0..RING / BULK)
+        .map(|_| UnsafeCell::new(message()))
         .collect();
     let ring = Ring {
-        pieces,
+        slots,
         written: Alone::default(),
         read: Alone::default(),
     };
-    let message = || {
-        (0..BULK / PIECE)
-            .map(|_| Alone([1u8; PIECE]))
-            .collect::<Vec<_>>()
-    };
-    let (source, mut destination, mut read) = (message(), message(), 0);
+    let (source, mut destination, mut read) = (Box::new(message()), Box::new(message()), 0);
     let receive = || {
-        for part in &mut destination {
-            while ring.written.0.load(Acquire) == read {
-                spin_loop();
-            }
-            // SAFETY: the writer has finished this piece, and keeps off it until `read` passes it.
-            part.0.copy_from_slice(unsafe { &*ring.piece(read) });
-            read += 1;
-            ring.read.0.store(read, Release);
+        while ring.written.0.load(Acquire) == read {
+            spin_loop();
         }
-        black_box(&mut destination);
+        // SAFETY: the writer has finished this slot, and keeps off it until `read` passes it.
+        black_box(&mut destination)
+            .0
+            .copy_from_slice(unsafe { &(*ring.slot(read)).0 });
+        read += 1;
+        ring.read.0.store(read, Release);
     };
     on_two_cpus(time, receive, |stop| {
-        for (written, part) in black_box(&source).iter().cycle().enumerate() {
-            while written - ring.read.0.load(Acquire) == ring.pieces.len() {
-                if stop.load(Acquire) {
-                    return;
-                }
+        let mut written = 0;
+        while !stop.load(Acquire) {
+            if written - ring.read.0.load(Acquire) == ring.slots.len() {
                 spin_loop();
+                continue;
             }
-            // SAFETY: the reader has finished this piece, and keeps off it until `written` passes it.
-            unsafe { &mut *ring.piece(written) }.copy_from_slice(&part.0);
-            ring.written.0.store(written + 1, Release);
+            // SAFETY: the reader has finished this slot, and keeps off it until `written` passes it.
+            unsafe { &mut (*ring.slot(written)).0 }.copy_from_slice(&black_box(&source).0);
+            written += 1;
+            ring.written.0.store(written, Release);
         }
     })
 }
