@@ -142,7 +142,7 @@ impl Process<'_> {
         Ok(())
     }
 
-    pub fn last_words(&self) -> String {
+    fn last_words(&self) -> String {
         let lines: Vec<_> = self
             .text
             .lines()

@@ -27,7 +27,7 @@ use suites::Suite;
 
 #[derive(Parser)]
 enum Command {
-    /// Run a suite
+    /// Measure sdpx beside its peers; runs host, harm, wide and lab if no suite is named
     #[command(override_usage = "scripts/benchmark [SUITE]... [OPTIONS]")]
     Run(Box<Options>),
     /// Be one end of a workload

@@ -49,7 +49,7 @@ impl Perftest {
         let mut client = setup
             .client
             .start(&[setup.own("counted"), command].concat())?;
-        let counters: Counters = client.answer().with_context(|| client.last_words())?;
+        let counters: Counters = client.answer().context("client")?;
         server.ends_within(Duration::from_secs(3));
         let column = |skipped: usize| {
             number_in(

@@ -97,7 +97,7 @@ impl<'a> Trial<'a> {
         let mut client = setup
             .client
             .start(&[setup.own("counted"), command].concat())?;
-        let counters: Counters = client.answer().with_context(|| client.last_words())?;
+        let counters: Counters = client.answer().context("client")?;
         let (requests, value) = read(&client.text)?;
         // On TCP each request and each reply is a segment, since none is pipelined.
         let segments = if setup.across_hosts() {
@@ -213,8 +213,12 @@ impl<'a> Trial<'a> {
             }
             ensure!(Instant::now() < deadline, "memcached does not listen");
         }
+        // 64-byte keys and values, nine gets to a set. Without a file it writes one in the home folder.
+        let mix = self.setup.file("memcaslap.conf");
+        std::fs::write(&mix, "key\n64 64 1\nvalue\n64 64 1\ncmd\n0 0.1\n1 0.9\n")?;
         let command = format!(
-            "memcaslap -s {address}:{port} -T {threads} -c 48 -w 1k -X 64 -B -t {}s",
+            "memcaslap -s {address}:{port} -T {threads} -c 48 -w 1k -B -F {} -t {}s",
+            mix.display(),
             self.seconds()
         );
         self.load(split(&command), |output| {
