@@ -12,6 +12,8 @@ pub enum Reason {
     VersionMismatch,
     #[error("the peer could not prove that it holds the connection")]
     Unproven,
+    #[error("the peer could not set up RDMA; its own report says why")]
+    PeerDeclined,
     #[error("the RDMA libraries are not installed")]
     NoRdmaLibraries,
     #[error("no RDMA device serves the connection's address")]

@@ -92,6 +92,11 @@ impl Ring {
     }
 
     #[inline]
+    pub fn window(&self) -> u32 {
+        self.window.0.load(Relaxed)
+    }
+
+    #[inline]
     pub fn heard_ack(&self) -> u64 {
         self.consumed.heard_ack.load(Acquire)
     }

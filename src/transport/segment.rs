@@ -202,6 +202,12 @@ impl End {
         self.incoming().head()
     }
 
+    /// The most bytes that the far side lets its ring hold.
+    #[inline]
+    pub fn incoming_window(&self) -> u32 {
+        self.incoming().window()
+    }
+
     /// The bytes that this side has consumed.
     #[inline]
     pub fn consumed(&self) -> u64 {

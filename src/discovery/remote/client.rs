@@ -1,0 +1,371 @@
+//! The client's part: listens under its own end's address, takes links, and answers offers.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, SocketAddr};
+use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+
+use super::fabric::{Fabric, SETUP};
+use super::messages::{Answer, Door, Offer, Query, Reply, Step, Terms, Ticket, seal, unseal};
+use super::proof::{Agreement, Lengths, Proof};
+use super::timers::Timers;
+use crate::discovery::{Finding, Search, SearchId};
+use crate::report::Reason;
+use crate::stream::Role;
+use crate::sys::random;
+use crate::transport::rdma::cm::{self, Service};
+use crate::transport::rdma::verbs::Queue;
+use crate::transport::rdma::{ChannelId, LinkId, Opening, reason_for};
+
+/// Each offer is one guess at the stream's first bytes.
+const MOST_OFFERS: u8 = 3;
+/// Bounds the queue pairs that callers can make us hold.
+const MOST_LINKS: u8 = 3;
+/// The pause between tries for a port that another identifier holds.
+const BIND_AGAIN: Duration = Duration::from_millis(50);
+
+/// A connection as a look-up names it: our address, and the server's address and port.
+type Name = (IpAddr, u16, IpAddr, u16);
+
+fn name(search: &Search) -> Name {
+    let (local, peer) = (search.endpoints.local, search.endpoints.peer);
+    (local.ip(), local.port(), peer.ip(), peer.port())
+}
+
+struct Attempt {
+    link: LinkId,
+    opening: Opening<Queue>,
+    agreement: Agreement,
+}
+
+struct Wait {
+    search: Search,
+    ticket: Ticket,
+    is_listening: bool,
+    has_seen_peer: bool,
+    offers: u8,
+    links: u8,
+    attempts: Vec<Attempt>,
+    /// What to report if the time runs out.
+    reason: Reason,
+}
+
+struct Listener {
+    id: cm::Id,
+    door: Door,
+    users: usize,
+}
+
+/// Listeners, each shared by all who need its address.
+#[derive(Default)]
+struct Listeners(HashMap<(Service, IpAddr, u16), Listener>);
+
+impl Listeners {
+    fn hold(
+        &mut self,
+        fabric: &Fabric,
+        service: Service,
+        address: SocketAddr,
+    ) -> Result<(), Errno> {
+        let key = (service, address.ip(), address.port());
+        if let Some(listener) = self.0.get_mut(&key) {
+            listener.users += 1;
+            return Ok(());
+        }
+        let id = fabric.channel.create(service)?;
+        id.listen(address)?;
+        let port = match address.port() {
+            0 => id.route()?.local.ok_or(Errno::INVAL)?.port(),
+            port => port,
+        };
+        let door = Door {
+            port: port.into(),
+            incarnation: random(),
+        };
+        self.0.insert(key, Listener { id, door, users: 1 });
+        Ok(())
+    }
+
+    fn release(&mut self, service: Service, ip: IpAddr, port: u16) {
+        if let Some(listener) = self.0.get_mut(&(service, ip, port)) {
+            listener.users -= 1;
+            if listener.users == 0 {
+                self.0.remove(&(service, ip, port));
+            }
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Client {
+    waits: HashMap<SearchId, Wait>,
+    by_name: HashMap<Name, SearchId>,
+    by_ticket: HashMap<Ticket, SearchId>,
+    listeners: Listeners,
+    /// Each link keeps its door open, so that the server can tell that it already has one.
+    links: HashMap<LinkId, IpAddr>,
+    timers: Timers<SearchId>,
+}
+
+fn any_port(mut address: SocketAddr) -> SocketAddr {
+    address.set_port(0);
+    address
+}
+
+impl Client {
+    pub fn start(&mut self, fabric: &mut Fabric, search: Search) -> Result<(), Reason> {
+        let door = any_port(search.endpoints.local);
+        self.listeners
+            .hold(fabric, Service::Link, door)
+            .map_err(reason_for)?;
+        let wait = Wait {
+            search,
+            ticket: random(),
+            is_listening: false,
+            has_seen_peer: false,
+            offers: 0,
+            links: 0,
+            attempts: Vec::new(),
+            reason: Reason::NoPeer,
+        };
+        self.by_name.insert(name(&search), search.id);
+        self.by_ticket.insert(wait.ticket, search.id);
+        self.waits.insert(search.id, wait);
+        self.listen(fabric, search.id);
+        Ok(())
+    }
+
+    fn listen(&mut self, fabric: &mut Fabric, id: SearchId) {
+        let Some(wait) = self.waits.get_mut(&id) else {
+            return;
+        };
+        match self
+            .listeners
+            .hold(fabric, Service::LookUp, wait.search.endpoints.local)
+        {
+            Ok(()) => {
+                wait.is_listening = true;
+                self.timers.set(id, wait.search.deadline);
+            }
+            Err(Errno::ADDRINUSE) => self.timers.set(id, fabric.now + BIND_AGAIN),
+            Err(errno) => self.end(fabric, id, Finding::Failed(reason_for(errno))),
+        }
+    }
+
+    pub fn cancel(&mut self, id: SearchId) {
+        let Some(wait) = self.waits.remove(&id) else {
+            return;
+        };
+        let local = wait.search.endpoints.local;
+        if self.by_name.get(&name(&wait.search)) == Some(&id) {
+            self.by_name.remove(&name(&wait.search));
+        }
+        self.by_ticket.remove(&wait.ticket);
+        self.timers.cancel(id);
+        self.listeners.release(Service::Link, local.ip(), 0);
+        if wait.is_listening {
+            self.listeners
+                .release(Service::LookUp, local.ip(), local.port());
+        }
+    }
+
+    fn end(&mut self, fabric: &mut Fabric, id: SearchId, finding: Finding) {
+        self.cancel(id);
+        fabric.findings.push((id, finding));
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.timers.next()
+    }
+
+    pub fn on_time(&mut self, fabric: &mut Fabric) {
+        while let Some(id) = self.timers.pop_due(fabric.now) {
+            match &self.waits[&id] {
+                wait if !wait.is_listening && fabric.now < wait.search.deadline => {
+                    self.listen(fabric, id);
+                }
+                wait => self.end(fabric, id, Finding::Failed(wait.reason)),
+            }
+        }
+    }
+
+    /// The kernel has closed a listener, which it does when the device goes.
+    pub fn on_listener_lost(&mut self, fabric: &mut Fabric, number: u32) {
+        let mut listeners = self.listeners.0.iter();
+        let Some((&(_, ip, _), _)) = listeners.find(|(_, it)| it.id.number() == number) else {
+            return;
+        };
+        let is_there = |wait: &&Wait| wait.search.endpoints.local.ip() == ip;
+        let lost: Vec<_> = self
+            .waits
+            .values()
+            .filter(is_there)
+            .map(|wait| wait.search.id)
+            .collect();
+        for id in lost {
+            self.end(fabric, id, Finding::Failed(Reason::NoRdmaDevice));
+        }
+    }
+
+    /// Dropping `request` refuses it, just as the kernel does where nobody listens.
+    pub fn on_look_up(&mut self, fabric: &mut Fabric, request: cm::Id, data: &[u8]) -> Option<()> {
+        let route = request.route().ok()?;
+        let (local, peer) = (route.local?, route.peer?);
+        let query = match unseal::<Query>(data) {
+            Err(Reason::VersionMismatch) => {
+                let is_called = |wait: &&mut Wait| wait.search.endpoints.local == local;
+                for wait in self.waits.values_mut().filter(is_called) {
+                    wait.reason = Reason::VersionMismatch;
+                }
+                return request.reject(&seal(&())).ok();
+            }
+            query => query.ok()?,
+        };
+        let name = (
+            local.ip(),
+            query.client_port.get(),
+            peer.ip(),
+            query.server_port.get(),
+        );
+        let id = *self.by_name.get(&name)?;
+        let wait = self.waits.get_mut(&id)?;
+        let lengths = Lengths::of(&wait.search);
+        let reply = Reply {
+            door: self.listeners.0.get(&(Service::Link, local.ip(), 0))?.door,
+            ticket: wait.ticket,
+            lengths,
+        };
+        request.reject(&seal(&reply)).ok()?;
+        if lengths.trust_in(query.lengths).is_none() {
+            // A later search will have longer samples.
+            self.end(fabric, id, Finding::Failed(Reason::Unproven));
+        } else if !std::mem::replace(&mut wait.has_seen_peer, true) {
+            wait.reason = Reason::LinkFailed;
+            self.timers
+                .set(id, wait.search.deadline.max(fabric.now + SETUP));
+            fabric.findings.push((id, Finding::PeerSeen));
+        }
+        Some(())
+    }
+
+    pub fn on_link_request(
+        &mut self,
+        fabric: &mut Fabric,
+        request: cm::Id,
+        data: &[u8],
+    ) -> Option<()> {
+        let terms = unseal::<Terms>(data).ok()?;
+        let id = *self.by_ticket.get(&terms.ticket)?;
+        let wait = self
+            .waits
+            .get_mut(&id)
+            .filter(|wait| wait.links < MOST_LINKS)?;
+        wait.links += 1;
+        let local = wait.search.endpoints.local;
+        let (queue, shape) = match fabric.create_queue(&request, Some(terms.shape().ok()?), 0) {
+            Ok(created) => created,
+            Err(reason) => {
+                self.end(fabric, id, Finding::Failed(reason));
+                return None;
+            }
+        };
+        let accept = |request: &cm::Id, queue: &Queue| {
+            request.accept(
+                queue.number(),
+                &seal(&Terms::new(terms.ticket, queue, shape)),
+            )
+        };
+        let link = fabric
+            .connect(Role::Client, request, (queue, shape), &terms, accept)
+            .ok()?;
+        self.listeners
+            .hold(fabric, Service::Link, any_port(local))
+            .ok()?;
+        self.links.insert(link, local.ip());
+        Some(())
+    }
+
+    pub fn has_link(&self, link: LinkId) -> bool {
+        self.links.contains_key(&link)
+    }
+
+    pub fn on_link_closed(&mut self, link: LinkId) {
+        if let Some(ip) = self.links.remove(&link) {
+            self.listeners.release(Service::Link, ip, 0);
+        }
+    }
+
+    /// A failed attempt leaves the search on: it may have been an impostor's.
+    pub fn on_step(&mut self, fabric: &mut Fabric, link: LinkId, ticket: Ticket, step: Step) {
+        let Some(connection) = fabric.connection(link) else {
+            return;
+        };
+        let Some(wait) = self
+            .by_ticket
+            .get(&ticket)
+            .and_then(|id| self.waits.get_mut(id))
+        else {
+            if let Step::Offer(_) = step {
+                connection.say(ticket, Step::Withdraw);
+            }
+            return;
+        };
+        let id = wait.search.id;
+        let earlier = wait
+            .attempts
+            .extract_if(.., |attempt| attempt.link == link)
+            .next();
+        match (step, earlier) {
+            (Step::Offer(offer), _) => {
+                let answer = wait
+                    .answer(fabric, link, &offer)
+                    .inspect_err(|&why| wait.reason = why);
+                let step = match answer {
+                    Ok(answer) => Step::Answer(answer),
+                    Err(Reason::Unproven) => Step::Refuse,
+                    Err(_) => Step::Withdraw,
+                };
+                connection.say(ticket, step);
+            }
+            (Step::Confirm(confirmation), Some(attempt)) => {
+                match attempt.agreement.verify(&confirmation) {
+                    Some(key) => {
+                        self.end(fabric, id, Finding::Found(attempt.opening.into_pipe(key)))
+                    }
+                    None => wait.reason = Reason::Unproven,
+                }
+            }
+            (Step::Refuse, Some(_)) => wait.reason = Reason::Unproven,
+            _ => {}
+        }
+    }
+}
+
+impl Wait {
+    fn answer(&mut self, fabric: &Fabric, link: LinkId, offer: &Offer) -> Result<Answer, Reason> {
+        let connection = fabric.connection(link).ok_or(Reason::LinkFailed)?;
+        self.offers = self.offers.saturating_add(1);
+        let trust = Lengths::of(&self.search).trust_in(offer.lengths);
+        let trust = trust
+            .filter(|_| self.offers <= MOST_OFFERS)
+            .ok_or(Reason::Unproven)?;
+        let proof = Proof::start(&self.search, offer.lengths, &connection.binding);
+        let share = proof.share();
+        let agreement = proof.finish(&offer.share).ok_or(Reason::Unproven)?;
+        // Opened now, because the server's first status comes right behind its confirmation.
+        let opening = Opening::new(&connection.link, trust)?;
+        opening.pair(ChannelId(offer.channel.get()));
+        let answer = Answer {
+            channel: opening.id().0.into(),
+            share,
+            confirmation: agreement.confirmation(),
+        };
+        self.attempts.push(Attempt {
+            link,
+            opening,
+            agreement,
+        });
+        Ok(answer)
+    }
+}

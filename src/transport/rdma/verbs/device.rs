@@ -1,0 +1,93 @@
+//! libibverbs, opened on first need, and the adapters that it opens.
+
+use once_cell::race::OnceBox;
+
+use super::bindings::{IBV_TRANSPORT_IB, Ibverbs, ibv_context, ibv_device};
+use super::owned::{Owned, Protected};
+use crate::report::Reason;
+use crate::transport::rdma::cm::DeviceName;
+use crate::transport::rdma::reason_for;
+
+/// Holds only code addresses, so a forked child may use it. Never unloaded.
+static LIBRARY: OnceBox<Ibverbs> = OnceBox::new();
+
+fn library() -> Result<&'static Ibverbs, Reason> {
+    LIBRARY.get_or_try_init(|| {
+        // SAFETY: the bindings describe this library, whose constructors ask nothing of us.
+        let library = unsafe { Ibverbs::new("libibverbs.so.1") }.map_err(|error| {
+            log::debug!("cannot load libibverbs: {error}");
+            Reason::NoRdmaLibraries
+        })?;
+        // Protects the provider's own queues on kernels that need it. It fails only if the program
+        // has registered memory already, and then the choice was the program's.
+        // SAFETY: the call has no arguments.
+        unsafe { library.ibv_fork_init() };
+        Ok(Box::new(library))
+    })
+}
+
+/// Calls `visit` with the adapters that have a provider.
+fn with_devices<R>(visit: impl FnOnce(&[*mut ibv_device]) -> R) -> Result<R, Reason> {
+    let library = library()?;
+    let mut count = 0;
+    // SAFETY: a list that is not null has `count` entries, and lasts until it is freed.
+    unsafe {
+        let list = library.ibv_get_device_list(&mut count);
+        if list.is_null() {
+            return Err(Reason::NoRdmaDevice);
+        }
+        let result = visit(std::slice::from_raw_parts(list, count as usize));
+        library.ibv_free_device_list(list);
+        Ok(result)
+    }
+}
+
+/// Does the slow part of opening a first device: loading libibverbs and its providers.
+pub fn load_library() -> Result<(), Reason> {
+    match LIBRARY.get() {
+        Some(_) => Ok(()),
+        None => with_devices(|_| ()),
+    }
+}
+
+/// An open adapter. While one exists, the kernel may be unable to remove the device.
+pub struct Device {
+    pub name: DeviceName,
+    pub(super) library: &'static Ibverbs,
+    _descriptors: [Protected; 2],
+    pub(super) context: Owned<ibv_context>,
+}
+
+impl Device {
+    pub fn open(name: DeviceName) -> Result<Self, Reason> {
+        let library = library()?;
+        // SAFETY: the devices are valid while the list is, and an opened one for as long as its
+        // context. The context outlives the protection of its descriptors, by the order of fields.
+        with_devices(|devices| unsafe {
+            let is_named = |&device: &*mut ibv_device| {
+                // Virtual functions can share a GUID, so the index decides where both sides know it.
+                let index = u32::try_from(library.ibv_get_device_index(device)).ok();
+                library.ibv_get_device_guid(device) == name.guid
+                    && index.zip(name.index).is_none_or(|(a, b)| a == b)
+            };
+            // The kernel knows the device, so what is missing is its provider.
+            let device = (devices.iter().copied().find(is_named)).ok_or(Reason::NoRdmaLibraries)?;
+            if (*device).transport_type != IBV_TRANSPORT_IB {
+                return Err(Reason::Iwarp);
+            }
+            let context = Owned::new(library.ibv_open_device(device), library.ibv_close_device)
+                .map_err(reason_for)?;
+            let raw = context.as_ptr();
+            let descriptors = [
+                Protected::new(&raw mut (*raw).cmd_fd).map_err(reason_for)?,
+                Protected::new(&raw mut (*raw).async_fd).map_err(reason_for)?,
+            ];
+            Ok(Self {
+                name,
+                library,
+                _descriptors: descriptors,
+                context,
+            })
+        })?
+    }
+}
