@@ -17,6 +17,8 @@ mod port;
 mod roster;
 mod signals;
 mod table;
+#[cfg(test)]
+mod tests;
 pub mod verbs;
 
 use rustix::io::Errno;

@@ -52,6 +52,7 @@ struct Adapter {
     completions: VecDeque<Entry>,
     armed: Option<Notify>,
     events: OwnedFd,
+    events_taken: u64,
     failed: bool,
     counters: Counters,
 }
@@ -118,6 +119,7 @@ impl Fabric {
                 completions: VecDeque::new(),
                 armed: None,
                 events: eventfd(0, flags).expect("create an event channel"),
+                events_taken: 0,
                 failed: false,
                 counters: Counters::default(),
             }),
@@ -154,6 +156,11 @@ impl Fabric {
         for _ in 0..outstanding + std::mem::take(&mut adapter.receives) {
             adapter.complete(Entry::Flushed);
         }
+    }
+
+    pub fn has_event(&self, end: usize) -> bool {
+        let adapter = &self.lock().adapters[end];
+        adapter.counters.events > adapter.events_taken
     }
 
     pub fn counters(&self, end: usize) -> Counters {
@@ -268,8 +275,10 @@ impl QueuePair for Simulated {
     }
 
     fn take_event(&mut self) -> Result<bool, Broken> {
-        let adapter = &self.fabric.lock().adapters[self.end];
-        Ok(rustix::io::read(&adapter.events, &mut [0; 8]).is_ok())
+        let adapter = &mut self.fabric.lock().adapters[self.end];
+        let is_taken = rustix::io::read(&adapter.events, &mut [0; 8]).is_ok();
+        adapter.events_taken += u64::from(is_taken);
+        Ok(is_taken)
     }
 
     fn event_fd(&self) -> RawFd {
