@@ -4,7 +4,6 @@ mod bindings;
 mod device;
 mod owned;
 mod queue;
-#[cfg(any(test, feature = "simulated-verbs"))]
 pub mod simulated;
 
 use std::ops::Range;
