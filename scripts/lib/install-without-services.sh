@@ -20,5 +20,5 @@ apt-get update -qq
 apt-get install -y -qq --no-install-recommends --no-remove "$@" >/dev/null
 
 for service in "${new_services[@]}"; do
-  if [[ -e /etc/init.d/$service ]]; then update-rc.d "$service" disable; fi
+  if compgen -G "/etc/rc2.d/S??$service" >/dev/null; then update-rc.d "$service" disable; fi
 done
