@@ -6,7 +6,7 @@
   lab_packages=(qemu-system-x86 busybox-static iproute2 kmod cpio socat xz-utils nftables procps
     ibverbs-providers ibverbs-utils librdmacm1)
   test_packages=(
-    binutils strace openssl python3 libpython3.11-testsuite libjemalloc2 libtcmalloc-minimal4
+    binutils dpkg-dev strace openssl python3 libpython3.11-testsuite libjemalloc2 libtcmalloc-minimal4
     iperf3 sockperf qperf redis-server redis-tools nginx postgresql-15 memcached libmemcached-tools
     openssh-server openssh-client rsync curl nodejs default-jdk-headless golang-go liburing-dev
   )

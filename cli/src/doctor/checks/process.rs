@@ -6,6 +6,7 @@ use std::io::ErrorKind;
 use libloading::Library;
 use rustix::process::{Resource, getrlimit};
 use sdpx_core::config::{ProgramNames, Settings, variables};
+use sdpx_core::transport::rdma;
 
 use crate::doctor::finding::{Findings, Severity};
 use crate::doctor::machine::Machine;
@@ -138,8 +139,8 @@ fn check_memlock(findings: &mut Findings) {
     };
     let message = format!("limited to {}", output::size(limit));
     let (severity, effect) = match limit {
-        ..LEAST_MEMLOCK => (Severity::Error, "too little for any RDMA link"),
-        LEAST_MEMLOCK..USUAL_MEMLOCK => (Severity::Warning, "which makes RDMA links small and few"),
+        _ if rdma::next_shape(0).is_err() => (Severity::Error, "too little for any RDMA link"),
+        ..USUAL_MEMLOCK => (Severity::Warning, "which makes RDMA links small and few"),
         _ => return check.ok(message),
     };
     check.fault(
@@ -150,6 +151,5 @@ fn check_memlock(findings: &mut Findings) {
     );
 }
 
-const LEAST_MEMLOCK: u64 = 256 << 10;
 /// The kernel's default since Linux 5.16.
 const USUAL_MEMLOCK: u64 = 8 << 20;
