@@ -11,7 +11,8 @@ use crate::report::Transport;
 /// consumes only what the remote *program* has consumed, publishes the remote status after any
 /// bytes sent before it, and calls [`End::hang_up`] when its link fails or the remote end closes.
 /// The methods are called from any thread, inside a critical stretch, and never block. The stream's
-/// locks may be held, which is safe because an `End` takes none.
+/// locks may be held, which is safe because an `End` takes none. They are no cancellation points,
+/// and a panic in one only hangs its link up.
 pub trait Carrier: Send + Sync {
     /// The peer has proved itself: the ring's bytes may leave the host from now on.
     fn release(&self);
@@ -56,12 +57,12 @@ impl Pipe {
         }
     }
 
-    /// Calls the carrier, if there is one. `None` also means that it panicked.
+    /// Calls the carrier, if there is one.
     #[inline]
     pub fn with_carrier<R>(&self, call: impl FnOnce(&dyn Carrier) -> R) -> Option<R> {
         match self {
             Self::Shared(_) => None,
-            Self::Mirrored { carrier, .. } => crate::sys::contained(|| call(&**carrier)),
+            Self::Mirrored { carrier, .. } => Some(call(&**carrier)),
         }
     }
 }

@@ -1,5 +1,11 @@
 //! One stream on a link: the far side of its segment, and what the peer has yet to hear of it.
 
+use std::sync::Arc;
+use std::sync::atomic::{
+    AtomicU64,
+    Ordering::{Release, SeqCst},
+};
+
 use super::Failure;
 use super::frame::{Address, Body, ChannelId, Writer};
 use crate::stream::Status;
@@ -32,8 +38,42 @@ pub struct Listed {
     pub untrimmed: bool,
 }
 
+/// Offsets below which a stream need not call its link, and so takes no lock.
+///
+/// The stream moves its offset and then reads the limit; the link zeroes the limit and then reads
+/// the offset. All four steps are sequentially consistent, so one of them sees the other.
+#[derive(Default)]
+pub struct Slack {
+    published: AtomicU64,
+    consumed: AtomicU64,
+}
+
+impl Slack {
+    #[inline]
+    pub fn covers_writes(&self, end: &End) -> bool {
+        end.published() < self.published.load(SeqCst)
+    }
+
+    #[inline]
+    pub fn covers_reads(&self, end: &End) -> bool {
+        end.consumed() < self.consumed.load(SeqCst)
+    }
+}
+
+/// Returns whether there was any.
+#[inline]
+fn revoke(slack: &AtomicU64) -> bool {
+    let had_slack = slack.load(SeqCst) != 0;
+    if had_slack {
+        slack.store(0, SeqCst);
+        std::sync::atomic::fence(SeqCst);
+    }
+    had_slack
+}
+
 pub struct Channel {
     end: End,
+    pub slack: Arc<Slack>,
     to_program: Producer,
     from_program: Consumer,
     pub remote: Option<ChannelId>,
@@ -64,6 +104,7 @@ impl Channel {
             to_program: Producer::new(end.clone(), CAPACITY),
             from_program: Consumer::new(end.clone()),
             end,
+            slack: Arc::default(),
             remote: None,
             listed: Listed::default(),
             trust,
@@ -111,6 +152,21 @@ impl Channel {
         }
         let head = self.end.arrived();
         head - std::mem::replace(&mut self.noticed, head)
+    }
+
+    /// The channel is held, and may gather this many more bytes without a call.
+    pub fn allow_writes(&self, len: u64) {
+        self.slack.published.store(self.noticed + len, Release);
+    }
+
+    /// The channel is listed for the next report, so reads need no call until one is due sooner.
+    pub fn allow_reads(&self) {
+        let due = self.reported.saturating_add(self.report_step);
+        self.slack.consumed.store(due, Release);
+    }
+
+    pub fn revoke_reads(&self) {
+        revoke(&self.slack.consumed);
     }
 
     pub fn notice_status(&mut self) {
@@ -172,6 +228,9 @@ impl Channel {
         let Some(channel) = self.remote else {
             return Some(());
         };
+        if revoke(&self.slack.published) {
+            self.notice_bytes();
+        }
         let consumed = self.end.acknowledged();
         let address = Address {
             channel,
@@ -205,7 +264,10 @@ impl Channel {
     #[inline]
     pub fn apply(&mut self, address: Address, body: Body) -> Result<(), Failure> {
         self.acknowledge(address.consumed)?;
-        self.report_step = 1 << address.window_log.clamp(2, 20) >> 2;
+        let step = 1 << address.window_log.clamp(2, 20) >> 2;
+        if step < std::mem::replace(&mut self.report_step, step) {
+            self.revoke_reads();
+        }
         match body {
             Body::Data([]) | Body::Control(_) => {}
             Body::Data(bytes) => {

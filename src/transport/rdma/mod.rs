@@ -35,7 +35,7 @@ use self::roster::Sleep;
 pub use self::signals::LinkId;
 use self::verbs::{Broken, Queue};
 use crate::report::Reason;
-use crate::sys::{PerProcess, contained};
+use crate::sys::PerProcess;
 
 static ROSTER: PerProcess<Roster<Queue>> = PerProcess::new();
 
@@ -84,7 +84,7 @@ pub fn is_in_use() -> bool {
 #[inline]
 fn with_links<R>(work: impl FnOnce(&'static Roster<Queue>) -> R) -> Option<R> {
     let roster = ROSTER.peek().filter(|roster| roster.has_links())?;
-    contained(|| work(roster))
+    Some(work(roster))
 }
 
 /// Posts held writes and applies what has arrived, on every link. Spinning waiters call it.
@@ -113,6 +113,6 @@ impl Watch {
 
     /// Applies what has arrived and ends the sleep. Dropping only ends it.
     pub fn after_sleep(self, readable: bool) {
-        contained(|| self.0.after_sleep(readable));
+        self.0.after_sleep(readable);
     }
 }

@@ -2,10 +2,11 @@
 
 use std::collections::VecDeque;
 use std::mem::{replace, take};
+use std::sync::Arc;
 
 use super::Failure;
 use super::batches::Batches;
-use super::channel::{Channel, Trust};
+use super::channel::{Channel, Slack, Trust};
 use super::frame::{self, Address, Body, ChannelId, Writer};
 use super::table::Table;
 use super::verbs::{Notify, QueuePair, Shape};
@@ -15,6 +16,9 @@ use crate::transport::End;
 const LONGEST_HELD_WRITE: u64 = 4096;
 /// Holding starts with this many writes between waits, so a header and its body never wait.
 const BURST: u32 = 3;
+/// After this many held writes, a stream gathers up to [`LONGEST_SLACK`] bytes between calls.
+const PATIENT_AFTER: u32 = 4;
+const LONGEST_SLACK: u64 = LONGEST_HELD_WRITE / 2;
 /// Control messages past this many are dropped, and their searches time out.
 const MOST_CONTROL_MESSAGES: usize = 4096;
 /// One poll applies no more batches than this, so a fast peer cannot keep its caller for ever.
@@ -88,8 +92,10 @@ impl<Q: QueuePair> Multiplexer<Q> {
     }
 
     /// Starts to mirror `end`, which is the far side of a stream's segment.
-    pub fn open(&mut self, end: End, trust: Trust) -> Option<ChannelId> {
-        self.table.insert(Channel::new(end, trust))
+    pub fn open(&mut self, end: End, trust: Trust) -> Option<(ChannelId, Arc<Slack>)> {
+        let channel = Channel::new(end, trust);
+        let slack = Arc::clone(&channel.slack);
+        Some((self.table.insert(channel)?, slack))
     }
 
     /// Tells a channel its name at the peer. It sends nothing before.
@@ -146,10 +152,11 @@ impl<Q: QueuePair> Multiplexer<Q> {
             && burst.held_bytes + LONGEST_HELD_WRITE < self.batches.longest_batch().into();
         if may_hold && self.batches.awaits_completion() {
             burst.held_writes += 1;
-            // A look at the completion queue costs as much as a small write.
-            if burst.held_writes < 4 || burst.held_writes.is_multiple_of(16) {
-                self.receive()?;
+            // The longer a burst has been held, the less a look at the completion queue can gain.
+            if burst.held_writes >= PATIENT_AFTER {
+                channel.allow_writes(LONGEST_SLACK.min(burst.held_bytes / 4));
             }
+            self.receive()?;
             if self.batches.awaits_completion() {
                 return Ok(());
             }
@@ -175,6 +182,7 @@ impl<Q: QueuePair> Multiplexer<Q> {
         if !replace(&mut channel.listed.unreported, true) {
             self.unreported.push(id);
         }
+        channel.allow_reads();
         Ok(())
     }
 
@@ -210,6 +218,7 @@ impl<Q: QueuePair> Multiplexer<Q> {
         for id in self.unreported.drain(..) {
             if let Some(channel) = self.table.get(id) {
                 channel.listed.unreported = false;
+                channel.revoke_reads();
                 if channel.unreported() > 0 {
                     enqueue(&mut self.ready, id, channel);
                 }
@@ -271,7 +280,7 @@ impl<Q: QueuePair> Multiplexer<Q> {
     /// Applies what landed before the failure, since its sender may count on that, and then tells
     /// every stream.
     pub fn fail(mut self, failure: Failure) -> Q {
-        if !matches!(failure, Failure::Violation(_)) {
+        if !matches!(failure, Failure::Violation(_) | Failure::Panic) {
             let _ = self.receive();
         }
         self.table.channels().for_each(Channel::hang_up);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::channel::Trust;
+use super::channel::{Slack, Trust};
 use super::frame::ChannelId;
 use super::link::Link;
 use super::multiplexer::Multiplexer;
@@ -13,18 +13,20 @@ use crate::transport::{Carrier, End, Pipe, Segment, Side};
 struct Port<Q: QueuePair> {
     link: Arc<Link<Q>>,
     channel: ChannelId,
+    slack: Arc<Slack>,
+    /// The stream's side.
+    end: End,
 }
 
 /// A channel that no stream has yet. Dropping it closes the channel.
 pub struct Opening<Q: QueuePair> {
     port: Port<Q>,
-    end: End,
 }
 
 impl<Q: QueuePair> Opening<Q> {
     pub fn new(link: &Arc<Link<Q>>, trust: Trust) -> Result<Self, Reason> {
         let segment = Segment::private().map_err(|_| Reason::Resources)?;
-        let channel = link
+        let (channel, slack) = link
             .with(|multiplexer| Ok(multiplexer.open(segment.end(Side::Second), trust)))
             .ok_or(Reason::LinkFailed)?
             .ok_or(Reason::Resources)?;
@@ -32,8 +34,9 @@ impl<Q: QueuePair> Opening<Q> {
             port: Port {
                 link: Arc::clone(link),
                 channel,
+                slack,
+                end: segment.end(Side::First),
             },
-            end: segment.end(Side::First),
         })
     }
 
@@ -51,7 +54,7 @@ impl<Q: QueuePair> Opening<Q> {
 
     pub fn into_pipe(self, key: [u8; 32]) -> Pipe {
         Pipe::Mirrored {
-            end: self.end,
+            end: self.port.end.clone(),
             carrier: Arc::new(self.port),
             key,
         }
@@ -65,11 +68,17 @@ impl<Q: QueuePair> Carrier for Port<Q> {
     }
 
     fn wrote(&self) {
+        if self.slack.covers_writes(&self.end) {
+            return;
+        }
         self.link
             .with_program(|multiplexer, merge| multiplexer.wrote(self.channel, merge));
     }
 
     fn consumed(&self) {
+        if self.slack.covers_reads(&self.end) {
+            return;
+        }
         self.link
             .with_program(|multiplexer, _| multiplexer.consumed(self.channel));
     }
@@ -99,6 +108,6 @@ impl<Q: QueuePair> Carrier for Port<Q> {
 
 impl<Q: QueuePair> Drop for Port<Q> {
     fn drop(&mut self) {
-        crate::sys::contained(|| self.close());
+        self.close();
     }
 }

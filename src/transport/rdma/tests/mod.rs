@@ -5,7 +5,9 @@ mod links;
 mod rules;
 mod schedules;
 
-use super::channel::Trust;
+use std::sync::Arc;
+
+use super::channel::{Slack, Trust};
 use super::frame::ChannelId;
 use super::multiplexer::{Merge, Multiplexer};
 use super::verbs::Shape;
@@ -68,6 +70,7 @@ struct Rig {
 struct Stream {
     programs: [Program; 2],
     ids: [ChannelId; 2],
+    slack: [Arc<Slack>; 2],
     /// The flags of the status that each end has published.
     flags: [u64; 2],
 }
@@ -86,11 +89,12 @@ impl Rig {
     fn open_with(&mut self, window: usize, trust: [Trust; 2]) -> Stream {
         self.opened += 2;
         let segments = [(); 2].map(|()| Segment::private().unwrap());
-        let ids = [0, 1].map(|end| {
+        let [(first, first_slack), (second, second_slack)] = [0, 1].map(|end| {
             self.ends[end]
                 .open(segments[end].end(Side::Second), trust[end])
                 .unwrap()
         });
+        let ids = [first, second];
         let programs = [0, 1].map(|end| {
             self.ends[end].pair(ids[end], ids[1 - end]);
             let salts = [end, 1 - end].map(|writer| self.opened + writer as u64);
@@ -99,6 +103,7 @@ impl Rig {
         Stream {
             programs,
             ids,
+            slack: [first_slack, second_slack],
             flags: [0; 2],
         }
     }
@@ -111,15 +116,19 @@ impl Rig {
 
     fn write(&mut self, stream: &mut Stream, end: usize, len: usize) -> usize {
         let len = stream.programs[end].write(len);
-        self.ends[end]
-            .wrote(stream.ids[end], Merge::Allowed)
-            .unwrap();
+        if !stream.slack[end].covers_writes(&stream.programs[end].end) {
+            self.ends[end]
+                .wrote(stream.ids[end], Merge::Allowed)
+                .unwrap();
+        }
         len
     }
 
     fn read(&mut self, stream: &mut Stream, end: usize, len: usize) -> usize {
         let len = stream.programs[end].read(len);
-        self.ends[end].consumed(stream.ids[end]).unwrap();
+        if !stream.slack[end].covers_reads(&stream.programs[end].end) {
+            self.ends[end].consumed(stream.ids[end]).unwrap();
+        }
         len
     }
 

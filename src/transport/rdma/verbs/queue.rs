@@ -250,6 +250,13 @@ fn path(given: &PathAttributes) -> ibv_ah_attr {
     }
 }
 
+/// Providers read and write descriptors through libc, where `pthread_cancel` would unwind a
+/// program's thread out of a half-posted request. Also keeps `errno`.
+#[inline]
+fn uncancellable<R>(call: impl FnOnce() -> R) -> R {
+    crate::sys::contained(call).expect("C does not panic")
+}
+
 #[inline]
 fn checked(call: &'static str, code: Option<c_int>) -> Result<(), Broken> {
     match code {
@@ -329,7 +336,8 @@ impl QueuePair for Queue {
                 std::ptr::from_mut(&mut null_mut()),
             )
         };
-        checked("ibv_post_send", self.operations().post_send.map(post))
+        let code = uncancellable(|| self.operations().post_send.map(post));
+        checked("ibv_post_send", code)
     }
 
     fn post_receives(&mut self, count: u32) -> Result<(), Broken> {
@@ -387,7 +395,7 @@ impl QueuePair for Queue {
         let (queue, solicited_only) = (self.completions.as_ptr(), notify == Notify::Received);
         let arm = self.operations().req_notify_cq;
         // SAFETY: the queue is alive.
-        let code = arm.map(|arm| unsafe { arm(queue, solicited_only.into()) });
+        let code = uncancellable(|| arm.map(|arm| unsafe { arm(queue, solicited_only.into()) }));
         checked("ibv_req_notify_cq", code)
     }
 
@@ -396,15 +404,17 @@ impl QueuePair for Queue {
         let (mut queue, mut context) = (null_mut(), null_mut());
         // SAFETY: the channel is alive, and its only queue is ours. An event that is not
         // acknowledged would hang the queue's destruction.
-        unsafe {
-            if verbs.ibv_get_cq_event(self.channel.as_ptr(), &mut queue, &mut context) == 0 {
-                verbs.ibv_ack_cq_events(queue, 1);
-                return Ok(true);
+        let taken = uncancellable(|| unsafe {
+            match verbs.ibv_get_cq_event(self.channel.as_ptr(), &mut queue, &mut context) {
+                0 => verbs.ibv_ack_cq_events(queue, 1),
+                _ => return Err(last_errno()),
             }
-        }
-        match last_errno() {
-            Errno::AGAIN | Errno::INTR => Ok(false),
-            errno => Err(Broken::Call("ibv_get_cq_event", errno)),
+            Ok(())
+        });
+        match taken {
+            Ok(()) => Ok(true),
+            Err(Errno::AGAIN | Errno::INTR) => Ok(false),
+            Err(errno) => Err(Broken::Call("ibv_get_cq_event", errno)),
         }
     }
 
