@@ -2,6 +2,7 @@
 //!
 //! The client listens under its own end's address, and the server calls back.
 
+pub mod local;
 pub mod remote;
 
 use std::os::fd::BorrowedFd;

@@ -48,6 +48,18 @@ pub enum Reason {
     ReaderStalled,
     #[error("the peer returned the stream to TCP")]
     PeerReturned,
+    #[error("the peer died before it had sent everything")]
+    PeerDied,
+    #[error("the peer is on another host, and RDMA is not among the transports")]
+    OtherHost,
+    #[error("/proc is not mounted")]
+    NoProcfs,
+    #[error("the process that had the stream off TCP died or stopped")]
+    HolderDied,
+    #[error("the stream could not be brought back to TCP in time")]
+    ReturnFailed,
+    #[error("the program asked for TCP")]
+    Requested,
     #[error("the peer broke the sdpx protocol")]
     ProtocolViolation,
     #[error("an internal error in sdpx")]

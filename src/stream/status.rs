@@ -17,6 +17,8 @@ pub struct Status {
     pub stop: bool,
     /// Receiver: my program consumed this many ring bytes and will take no more.
     pub stopped_at: Option<u64>,
+    /// Receiver, with `stopped_at`: nothing went wrong here.
+    pub closing: bool,
     /// Sender: the rest follows on TCP from exactly where you stopped, with no BACK.
     pub done: bool,
     /// Sender, with `done`: I wrote a TOKEN.
@@ -37,6 +39,7 @@ impl Status {
             self.stopped_at.is_some(),
             self.done,
             self.wrote_token,
+            self.closing,
         ];
         let echo = u128::from_le_bytes(self.echo.unwrap_or_default());
         [
@@ -66,6 +69,7 @@ impl Status {
             stopped_at: flag(5).then_some(stopped_at),
             done: flag(6),
             wrote_token: flag(7),
+            closing: flag(8),
         }
     }
 }

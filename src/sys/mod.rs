@@ -1,16 +1,24 @@
 //! What living inside another program takes: signals, fork, descriptors and the real libc.
 
+mod buffers;
 pub mod critical;
+pub mod diag;
+mod fd_map;
 pub mod per_process;
+pub mod pool;
 pub mod private_fd;
+pub mod procfs;
 pub mod real;
 pub mod signals;
 pub mod sleep;
 pub mod sync;
 pub mod tcp;
 
+pub use buffers::{Buffers, MOST_PER_CALL};
 pub use critical::{Critical, contained};
+pub use fd_map::{FdMap, FdTable};
 pub use per_process::PerProcess;
+pub use pool::Pool;
 pub use private_fd::PrivateFd;
 
 /// Descriptors at or above this number are left to the kernel.

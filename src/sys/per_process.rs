@@ -5,8 +5,33 @@ use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
 /// How many forks lie between the program's start and this process.
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 
+/// The process whose descriptors the tables describe.
+static PID: AtomicU32 = AtomicU32::new(0);
+static IDENTITY: AtomicU32 = AtomicU32::new(1);
+
+pub fn begin() {
+    let pid = rustix::process::getpid().as_raw_nonzero().get() as u32;
+    PID.store(pid, Ordering::Relaxed);
+    // Relatives in different pid namespaces can share a pid, but hardly a depth as well.
+    IDENTITY.store(
+        pid | (GENERATION.load(Ordering::Relaxed) & 0xff) << 22,
+        Ordering::Relaxed,
+    );
+}
+
 pub fn after_fork_in_child() {
     GENERATION.fetch_add(1, Ordering::Relaxed);
+    begin();
+}
+
+/// Tells this process from the others that inherited its sockets: not zero, and below 2^30.
+pub fn identity() -> u32 {
+    IDENTITY.load(Ordering::Relaxed)
+}
+
+/// Whether the caller shares our memory but not our descriptors, and so may change no table.
+pub fn is_vfork_child() -> bool {
+    rustix::process::getpid().as_raw_nonzero().get() as u32 != PID.load(Ordering::Relaxed)
 }
 
 /// A value made on first use in each process. A child leaks its parent's without reading it or

@@ -2,16 +2,15 @@
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicI32, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use super::{MAX_DESCRIPTORS, PerProcess, sync::lock};
+use super::{FdMap, PerProcess, sync::lock};
 
 /// The serial of the [`PrivateFd`] that owns each number, or 0. A child closes them all.
-static OWNERS: [AtomicU32; MAX_DESCRIPTORS] = [const { AtomicU32::new(0) }; MAX_DESCRIPTORS];
-static HIGHEST: AtomicI32 = AtomicI32::new(-1);
+static OWNERS: FdMap<AtomicU32> = FdMap::new();
 static SERIAL: AtomicU32 = AtomicU32::new(0);
 /// Held while the descriptor limit is raised.
 static LIMIT: PerProcess<Mutex<()>> = PerProcess::new();
@@ -37,9 +36,8 @@ impl PrivateFd {
 
     pub fn duplicate(fd: BorrowedFd) -> Result<Self, Errno> {
         let moved = duplicate_high(fd)?;
-        let owner = OWNERS.get(moved.as_raw_fd() as usize).ok_or(Errno::MFILE)?;
+        let owner = OWNERS.get_or_make(moved.as_raw_fd()).ok_or(Errno::MFILE)?;
         let serial = SERIAL.fetch_add(2, Ordering::Relaxed) | 1;
-        HIGHEST.fetch_max(moved.as_raw_fd(), Ordering::Relaxed);
         owner.store(serial, Ordering::Release);
         Ok(Self {
             fd: moved.into_raw_fd(),
@@ -48,7 +46,9 @@ impl PrivateFd {
     }
 
     pub fn is_open(&self) -> bool {
-        OWNERS[self.fd as usize].load(Ordering::Acquire) == self.serial
+        OWNERS
+            .get(self.fd)
+            .is_some_and(|owner| owner.load(Ordering::Acquire) == self.serial)
     }
 
     /// Unprotects the number and leaves closing it to the caller, such as a C library.
@@ -58,9 +58,11 @@ impl PrivateFd {
     }
 
     fn disown(&self) -> bool {
-        OWNERS[self.fd as usize]
-            .compare_exchange(self.serial, 0, Ordering::AcqRel, Ordering::Relaxed)
-            .is_ok()
+        OWNERS.get(self.fd).is_some_and(|owner| {
+            owner
+                .compare_exchange(self.serial, 0, Ordering::AcqRel, Ordering::Relaxed)
+                .is_ok()
+        })
     }
 }
 
@@ -120,18 +122,21 @@ impl Drop for PrivateFd {
 #[inline]
 pub fn is_private(fd: RawFd) -> bool {
     OWNERS
-        .get(fd as usize)
+        .get(fd)
         .is_some_and(|owner| owner.load(Ordering::Relaxed) != 0)
 }
 
 /// The private descriptors, in rising order.
 pub fn all() -> impl Iterator<Item = RawFd> {
-    (0..=HIGHEST.load(Ordering::Relaxed)).filter(|&fd| is_private(fd))
+    OWNERS
+        .iter()
+        .filter(|(_, owner)| owner.load(Ordering::Relaxed) != 0)
+        .map(|(fd, _)| fd)
 }
 
 pub fn close_all() {
-    for fd in all() {
-        if OWNERS[fd as usize].swap(0, Ordering::AcqRel) != 0 {
+    for (fd, owner) in OWNERS.iter() {
+        if owner.load(Ordering::Relaxed) != 0 && owner.swap(0, Ordering::AcqRel) != 0 {
             // SAFETY: the number was ours, and its `PrivateFd` will no longer close it.
             unsafe { rustix::io::close(fd) };
         }

@@ -28,6 +28,14 @@ pub fn local_address(fd: BorrowedFd) -> Result<SocketAddr, Errno> {
 }
 
 impl Endpoints {
+    /// As the peer sees them.
+    pub fn reversed(self) -> Self {
+        Self {
+            local: self.peer,
+            peer: self.local,
+        }
+    }
+
     pub fn of(fd: BorrowedFd) -> Result<Self, Errno> {
         let peer = rustix::net::getpeername(fd)?
             .ok_or(Errno::NOTCONN)?

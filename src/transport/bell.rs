@@ -30,8 +30,9 @@ impl Ticket {
         SocketAddrUnix::new_abstract_name(&name).expect("the name is short")
     }
 
-    /// A full bell drops the note; [`Bell::drain`] tells its owner so.
-    pub fn ring(self) {
+    /// A full bell drops the note; [`Bell::drain`] tells its owner so. Says whether the bell
+    /// may still exist.
+    pub fn ring(self) -> bool {
         let send = |from: BorrowedFd| {
             net::sendto(
                 from,
@@ -41,12 +42,11 @@ impl Ticket {
             )
         };
         let ringer = RINGER.get().read().unwrap_or_else(PoisonError::into_inner);
-        let sent = ringer
-            .as_ref()
-            .is_some_and(|fd| send(fd.as_fd()) != Err(Errno::AGAIN) || !is_clogged(fd.as_fd()));
-        if !sent && let Ok(fresh) = datagram_socket() {
-            let _ = send(fresh.as_fd());
-        }
+        let result = match ringer.as_ref().map(|fd| (fd, send(fd.as_fd()))) {
+            Some((fd, result)) if result != Err(Errno::AGAIN) || !is_clogged(fd.as_fd()) => result,
+            _ => datagram_socket().and_then(|fresh| send(fresh.as_fd())),
+        };
+        result != Err(Errno::CONNREFUSED)
     }
 }
 

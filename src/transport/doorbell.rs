@@ -20,7 +20,9 @@ impl Interest {
     pub const ROOM: Self = Self(0x00_ff00);
     /// A change of state, which every sleeper hears of.
     const CHANGE: Self = Self(0xff_0000);
-    pub const ALL: Self = Self(0xff_ffff);
+    /// A write of this end's own finding no room.
+    pub const FULL: Self = Self(0xff00_0000);
+    pub const ALL: Self = Self(u32::MAX);
 
     #[must_use]
     pub fn with(self, other: Self, wanted: bool) -> Self {
@@ -37,7 +39,7 @@ impl Slot {
     const FUTEX: Self = Self(7);
 
     fn bits(self) -> u32 {
-        0x01_0101 << self.0
+        0x0101_0101 << self.0
     }
 }
 
@@ -122,7 +124,7 @@ impl Doorbell {
                 Some(ticket)
                     if ticket.note() & ONCE_PER_SLEEP != 0
                         && LAST_RUNG.replace(ticket.0) == ticket.0 => {}
-                Some(ticket) => ticket.ring(),
+                Some(ticket) => _ = ticket.ring(),
                 None => {
                     self.sequence.fetch_add(1, SeqCst);
                     let _ = futex::wake(&self.sequence, futex::Flags::empty(), i32::MAX as u32);

@@ -293,7 +293,7 @@ impl End {
     pub fn alert_far_side(&self) {
         match self.far().notices.service.load(SeqCst) {
             0 => {}
-            ticket => Ticket(ticket).ring(),
+            ticket => _ = Ticket(ticket).ring(),
         }
         self.far_doorbell().ring(Interest::ALL);
     }

@@ -1,0 +1,260 @@
+//! `sendmsg`, `recvmsg` and their batch forms, and sockets that travel in messages.
+
+use std::ffi::{c_int, c_uint};
+use std::os::fd::RawFd;
+
+use libc::{mmsghdr, msghdr};
+
+use super::{descriptors, io, leave_to_kernel, lifecycle};
+use crate::report::Reason;
+use crate::socket::table::SOCKETS;
+use crate::sys::{Buffers, Critical, real};
+
+/// The descriptors in a message's `SCM_RIGHTS` parts.
+///
+/// # Safety
+/// The message's control data is valid.
+unsafe fn passed_descriptors(message: &msghdr, mut visit: impl FnMut(RawFd)) {
+    // SAFETY: libc's macros stay within the control data, and so does the bound on each part.
+    unsafe {
+        let end = message.msg_control as usize + message.msg_controllen;
+        let mut part = libc::CMSG_FIRSTHDR(message);
+        while let Some(header) = part.as_ref() {
+            if (header.cmsg_level, header.cmsg_type) == (libc::SOL_SOCKET, libc::SCM_RIGHTS) {
+                let data = libc::CMSG_DATA(part);
+                let length = (part as usize)
+                    .saturating_add(header.cmsg_len)
+                    .min(end)
+                    .saturating_sub(data as usize);
+                (0..length / size_of::<RawFd>())
+                    .for_each(|index| visit(data.cast::<RawFd>().add(index).read_unaligned()));
+            }
+            part = libc::CMSG_NXTHDR(message, part);
+        }
+    }
+}
+
+/// # Safety
+/// As `sendmsg`.
+unsafe fn before_sending(fd: RawFd, message: &msghdr) {
+    if message.msg_controllen != 0 && !message.msg_control.is_null() && lifecycle::is_active() {
+        leave_to_kernel(fd, Reason::KernelOnlyCall("sendmsg with control data"));
+        // SAFETY: the caller's promise.
+        unsafe { passed_descriptors(message, descriptors::pass_on) };
+    }
+}
+
+/// # Safety
+/// `recvmsg` has filled the message.
+unsafe fn after_receiving(message: &msghdr) {
+    if message.msg_controllen != 0
+        && lifecycle::is_active()
+        && let Some(_critical) = Critical::enter_from_program()
+    {
+        // SAFETY: the caller's promise.
+        unsafe { passed_descriptors(message, descriptors::adopt) };
+    }
+}
+
+/// # Safety
+/// As `sendmsg`.
+#[inline]
+pub unsafe fn send(
+    fd: RawFd,
+    message: *const msghdr,
+    flags: c_int,
+    own: impl FnOnce() -> isize,
+) -> isize {
+    // SAFETY: the caller's promise covers the message and all that it points to.
+    unsafe {
+        let Some(message) = message.as_ref() else {
+            return own();
+        };
+        before_sending(fd, message);
+        io::send(
+            fd,
+            || Buffers::vector(message.msg_iov, message.msg_iovlen),
+            flags,
+            own,
+        )
+    }
+}
+
+/// # Safety
+/// As `recvmsg`.
+#[inline]
+pub unsafe fn receive(
+    fd: RawFd,
+    message: *mut msghdr,
+    flags: c_int,
+    own: impl FnOnce() -> isize,
+) -> isize {
+    if message.is_null() {
+        return own();
+    }
+    // SAFETY: the caller's promise covers the message and all that it points to.
+    unsafe {
+        let (result, is_kernels) = receive_and_tell(
+            fd,
+            || Buffers::vector((*message).msg_iov, (*message).msg_iovlen),
+            flags,
+            own,
+        );
+        let message = &mut *message;
+        if result >= 0 && is_kernels {
+            after_receiving(message);
+        } else if result >= 0 {
+            (message.msg_controllen, message.msg_flags) = (0, flags & libc::MSG_CMSG_CLOEXEC);
+            if !message.msg_name.is_null() {
+                message.msg_namelen = 0;
+            }
+        }
+        result
+    }
+}
+
+/// # Safety
+/// As `recvfrom`.
+#[inline]
+pub unsafe fn receive_from(
+    fd: RawFd,
+    buffers: Option<Buffers>,
+    flags: c_int,
+    from: *mut libc::sockaddr,
+    from_length: *mut libc::socklen_t,
+    own: impl FnOnce() -> isize,
+) -> isize {
+    let (result, is_kernels) = receive_and_tell(fd, || buffers, flags, own);
+    if result >= 0 && !is_kernels && !from.is_null() && !from_length.is_null() {
+        // SAFETY: the caller's promise. TCP names no sender.
+        unsafe { from_length.write(0) };
+    }
+    result
+}
+
+/// Also says whether the program's own call was made.
+#[inline]
+fn receive_and_tell<'a>(
+    fd: RawFd,
+    buffers: impl FnOnce() -> Option<Buffers<'a>>,
+    flags: c_int,
+    own: impl FnOnce() -> isize,
+) -> (isize, bool) {
+    let mut is_kernels = false;
+    let own = || {
+        is_kernels = true;
+        own()
+    };
+    (io::receive(fd, buffers, flags, own), is_kernels)
+}
+
+/// # Safety
+/// The vector holds `count` messages.
+unsafe fn batch<'a>(vector: *mut mmsghdr, count: c_uint) -> &'a mut [mmsghdr] {
+    if vector.is_null() {
+        &mut []
+    } else {
+        // SAFETY: the caller's promise.
+        unsafe {
+            std::slice::from_raw_parts_mut(vector, count.min(libc::UIO_MAXIOV as c_uint) as usize)
+        }
+    }
+}
+
+/// Runs `one` on each message until it fails or says to stop, as the kernel's batch calls do.
+fn each(
+    fd: RawFd,
+    messages: &mut [mmsghdr],
+    mut one: impl FnMut(usize, &mut msghdr) -> (isize, bool),
+) -> c_int {
+    let (errno, count) = (real::errno(), messages.len());
+    for (index, message) in messages.iter_mut().enumerate() {
+        let (length, goes_on) = one(index, &mut message.msg_hdr);
+        let Ok(length) = length.try_into() else {
+            if index == 0 {
+                return -1;
+            }
+            if let (Some(socket), libc::ECONNRESET | libc::ETIMEDOUT) =
+                (SOCKETS.get(fd), real::errno())
+            {
+                socket.keep_error(rustix::io::Errno::from_raw_os_error(real::errno()));
+            }
+            real::set_errno(errno);
+            return index as c_int;
+        };
+        message.msg_len = length;
+        if !goes_on {
+            return index as c_int + 1;
+        }
+    }
+    count as c_int
+}
+
+/// # Safety
+/// As `sendmmsg`.
+pub unsafe fn send_batch(
+    fd: RawFd,
+    vector: *mut mmsghdr,
+    count: c_uint,
+    flags: c_int,
+    own: impl FnOnce() -> c_int,
+) -> c_int {
+    // SAFETY: the caller's promise covers the messages, and the real function's signature is libc's.
+    unsafe {
+        let messages = batch(vector, count);
+        if SOCKETS.get(fd).is_none() || messages.is_empty() {
+            messages
+                .iter()
+                .for_each(|message| before_sending(fd, &message.msg_hdr));
+            return own();
+        }
+        let real = crate::next_function!(sendmsg: fn(c_int, *const msghdr, c_int) -> isize);
+        each(fd, messages, |_, message| {
+            let sent = send(fd, message, flags, || real(fd, message, flags));
+            (
+                sent,
+                Buffers::vector(message.msg_iov, message.msg_iovlen)
+                    .is_some_and(|whole| whole.remaining() == sent as usize),
+            )
+        })
+    }
+}
+
+/// # Safety
+/// As `recvmmsg`.
+pub unsafe fn receive_batch(
+    fd: RawFd,
+    vector: *mut mmsghdr,
+    count: c_uint,
+    flags: c_int,
+    timeout: *mut libc::timespec,
+    own: impl FnOnce() -> c_int,
+) -> c_int {
+    // SAFETY: the caller's promise covers the messages, and the real function's signature is libc's.
+    unsafe {
+        let patience = super::waits::from_timespec(timeout);
+        let (Some(_), false, Ok(mut patience)) = (SOCKETS.get(fd), vector.is_null(), patience)
+        else {
+            let received = own();
+            batch(vector, received.max(0) as c_uint)
+                .iter()
+                .for_each(|message| after_receiving(&message.msg_hdr));
+            return received;
+        };
+        let real = crate::next_function!(recvmsg: fn(c_int, *mut msghdr, c_int) -> isize);
+        patience.deadline();
+        let received = each(fd, batch(vector, count), |index, message| {
+            let waits = index == 0 || flags & libc::MSG_WAITFORONE == 0;
+            let flags = flags & !libc::MSG_WAITFORONE | if waits { 0 } else { libc::MSG_DONTWAIT };
+            let message = std::ptr::from_mut(message);
+            (
+                receive(fd, message, flags, || real(fd, message, flags)),
+                !patience.has_run_out(),
+            )
+        });
+        if let (Some(timeout), Some(left), 1..) = (timeout.as_mut(), patience.left(), received) {
+            (timeout.tv_sec, timeout.tv_nsec) = (left.as_secs() as _, left.subsec_nanos().into());
+        }
+        received
+    }
+}

@@ -1,0 +1,455 @@
+//! `shutdown`, `close`, and handing a socket back to the kernel.
+
+use std::os::fd::{BorrowedFd, RawFd};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use super::control::Control;
+use super::table::{self, POOL};
+use super::{Direction, Kind, Socket, replay, service};
+use crate::report::{Reason, Transport};
+use crate::stream::{ReadFrom, Stream};
+use crate::sys::sync::lock;
+use crate::sys::{PrivateFd, contained, tcp};
+use crate::transport::rdma;
+
+/// The longest that sdpx waits for a stream to be back on TCP.
+pub(super) const HANDOVER_PATIENCE: Duration = Duration::from_secs(3);
+/// How long a closed socket may take to finish its replay in the background, as the kernel's
+/// orphans may.
+const ORPHAN_PATIENCE: Duration = Duration::from_secs(120);
+
+#[derive(Default)]
+pub(super) struct Closing {
+    /// The program has called `shutdown` for writing.
+    pub has_shut_writes: bool,
+    pub has_shut_reads: bool,
+    /// The FIN has yet to follow the replay.
+    pub is_fin_owed: bool,
+    /// The program has closed its last descriptor, and the rest must be done by this time.
+    pub until: Option<Instant>,
+    /// The program closed the socket with bytes unread, which the peer must see as a reset.
+    pub must_reset: bool,
+    /// What carried the stream when it began to close.
+    pub transport: Transport,
+    /// A line with no bytes would add nothing to the report.
+    pub was_reported: bool,
+}
+
+impl Control {
+    pub fn send_owed_fin(&mut self, fd: BorrowedFd) {
+        let stream = self
+            .engagement
+            .as_ref()
+            .and_then(|engagement| engagement.stream.as_ref());
+        if stream.is_none_or(Stream::has_sender_returned)
+            && std::mem::take(&mut self.closing.is_fin_owed)
+        {
+            let _ = rustix::net::shutdown(fd, rustix::net::Shutdown::Write);
+        }
+    }
+
+    fn stream(&self) -> Option<&Stream> {
+        self.engagement.as_ref()?.stream.as_ref()
+    }
+
+    fn note_transport(&mut self) {
+        for direction in [Direction::Out, Direction::In] {
+            if self.transport(direction) != Transport::Tcp {
+                self.closing.transport = self.transport(direction);
+            }
+        }
+    }
+
+    /// Starts the return of a socket that this process will not use again.
+    fn begin_closing(&mut self, socket: &Socket) {
+        self.note_transport();
+        if self.courtship.is_on() {
+            self.reason = self.reason.or(Some(Reason::NoPeer));
+        }
+        self.leave(None);
+        self.advance(socket, Instant::now());
+        let Some(engagement) = &self.engagement else {
+            return;
+        };
+        let end = engagement.session.end();
+        // Another holder may still read them; the peer's replay then meets an open socket.
+        let is_sole_holder = self.custody.is_none() && !self.may_be_held_elsewhere;
+        self.closing.must_reset = is_sole_holder && end.arrived() != end.consumed();
+    }
+
+    /// Whether the kernel could close the socket now, and nothing be lost or sent astray.
+    fn can_close(&self) -> bool {
+        let is_on_rdma = self
+            .engagement
+            .as_ref()
+            .is_some_and(|engagement| engagement.session.is_on_rdma());
+        !is_on_rdma && self.stream().is_none_or(Stream::has_sender_returned)
+    }
+
+    /// Ends a closed socket if its time has come, and says whether it has.
+    pub fn finish_closing(&mut self, socket: &Socket) -> bool {
+        let Some(until) = self.closing.until else {
+            return false;
+        };
+        if !self.can_close() && Instant::now() < until {
+            return false;
+        }
+        contained(|| self.part(socket));
+        (self.kind, self.hidden, self.closing.until) = (Kind::Vacant, None, None);
+        self.fds.clear();
+        true
+    }
+
+    /// Leaves the socket to the kernel, ready or not.
+    fn part(&mut self, socket: &Socket) {
+        if self
+            .stream()
+            .is_some_and(|stream| !stream.has_sender_returned())
+        {
+            self.abort(socket, Reason::ReturnFailed);
+        }
+        self.disengage(socket, Instant::now());
+        if let (true, Some(fd)) = (self.closing.must_reset, self.fd()) {
+            replay::reset_on_close(fd);
+        }
+        self.report(socket);
+        self.custody.iter().for_each(|custody| custody.release());
+    }
+
+    /// Ends a return that the peer has not answered.
+    fn force_return(&mut self, socket: &Socket) {
+        let is_unsafe = |stream: &Stream| {
+            !stream.has_sender_returned()
+                || stream.may_receive_frame()
+                || stream.read_from() == ReadFrom::Ring
+        };
+        if self.stream().is_some_and(is_unsafe) {
+            self.abort(socket, Reason::ReturnFailed);
+        }
+        self.disengage(socket, Instant::now());
+    }
+}
+
+/// Waits, for a bounded time, until `is_done`. The work is the peer's or the service thread's.
+fn wait_until(patience: Duration, mut is_done: impl FnMut() -> bool) -> bool {
+    let until = Instant::now() + patience;
+    let mut pause = Duration::from_micros(20);
+    while !is_done() {
+        if Instant::now() >= until {
+            return false;
+        }
+        // Unlike libc's, this sleep is no cancellation point.
+        let _ = pause
+            .try_into()
+            .map(|pause| rustix::thread::nanosleep(&pause));
+        pause = Duration::from_millis(2).min(pause * 2);
+        if rdma::is_in_use() {
+            contained(rdma::poll);
+        }
+    }
+    true
+}
+
+/// Waits for sockets that are leaving to be back on TCP, and resets those that cannot be.
+pub fn settle(sockets: &[&'static Socket]) {
+    let mut pending: Vec<_> = sockets
+        .iter()
+        .map(|&socket| (socket, socket.life()))
+        .collect();
+    wait_until(HANDOVER_PATIENCE, || {
+        pending.retain(|&(socket, life)| {
+            socket.advance();
+            socket.life() == life && socket.is_engaged()
+        });
+        pending.is_empty()
+    });
+    for (socket, _) in pending {
+        socket.update(|control| control.force_return(socket));
+    }
+}
+
+/// Brings every stream back to TCP. The caller has paused the service, so none upgrades again.
+pub fn return_all(reason: Reason) {
+    let leave = |socket: &&'static Socket| {
+        socket
+            .update(|control| {
+                if control.engagement.is_some() || control.courtship.is_on() {
+                    control.leave(Some(reason));
+                }
+            })
+            .is_some()
+            && socket.is_engaged()
+    };
+    settle(&POOL.all().into_iter().filter(leave).collect::<Vec<_>>());
+}
+
+/// The process is about to end or to run another program. Every byte that it wrote must be in the
+/// kernel first. The caller has paused the service.
+pub fn part_from_all(is_exit: bool) {
+    let sockets = POOL.all();
+    let grace_until = Instant::now() + Socket::LONGEST_GRACE;
+    for socket in &sockets {
+        socket.let_peer_drain(grace_until);
+    }
+    for &socket in &sockets {
+        socket.update(|control| {
+            control.begin_closing(socket);
+            // A failed `exec` goes on with its sockets.
+            control.closing.must_reset &= is_exit;
+            control.courtship.put_off(HANDOVER_PATIENCE);
+        });
+    }
+    wait_until(HANDOVER_PATIENCE, || {
+        sockets.iter().all(|socket| {
+            !socket.is_engaged() || socket.update(|control| control.can_close()).unwrap_or(true)
+        })
+    });
+    for &socket in &sockets {
+        socket.update(|control| {
+            if !is_exit {
+                control.force_return(socket);
+            }
+            control.part(socket);
+            socket.must_claim.store(control.custody.is_some(), Relaxed);
+        });
+    }
+}
+
+impl Socket {
+    const LONGEST_GRACE: Duration = Duration::from_millis(250);
+
+    /// Gives a peer that is reading a moment to empty the ring, which is quicker than a replay.
+    fn let_peer_drain(&self, until: Instant) {
+        let Some(session) = self.session() else {
+            return;
+        };
+        let least = if lock(&self.control).courtship.is_eager {
+            1
+        } else {
+            16 << 10
+        };
+        let stall = Duration::from_millis(if session.is_on_rdma() { 50 } else { 5 });
+        let end = session.end();
+        let is_drained = || {
+            end.published().wrapping_sub(end.acknowledged()) < least
+                || lock(&self.writer.0).is_none()
+        };
+        while !is_drained() && Instant::now() < until {
+            let before = end.acknowledged();
+            if !wait_until(stall, || end.acknowledged() != before || is_drained()) {
+                return;
+            }
+        }
+    }
+
+    /// Returns the stream to TCP for good, before a call that only the kernel can serve.
+    pub fn pin(&'static self, reason: Reason) {
+        self.claim();
+        self.update(|control| control.pin(reason));
+        settle(&[self]);
+    }
+
+    /// As [`Self::pin`], without waiting: the program's calls still pass through sdpx.
+    pub fn pin_soon(&'static self, reason: Reason) {
+        self.update(|control| control.pin(reason));
+    }
+
+    /// Returns the stream to TCP for now.
+    pub fn return_now(&'static self, reason: Reason) {
+        self.claim();
+        self.update(|control| control.leave(Some(reason)));
+        settle(&[self]);
+    }
+
+    /// Starts the return of a stream that a new program will share. [`settle`] ends it.
+    pub fn begin_hand_over(&'static self) {
+        if !matches!(self.kind(), Kind::Stream(..) | Kind::Unconnected) {
+            return;
+        }
+        if lock(&self.control).custody.is_some() {
+            return self.claim_after_fork(true);
+        }
+        self.update(|control| {
+            control.may_be_held_elsewhere = true;
+            control.leave(Some(Reason::HandedOver));
+        });
+    }
+
+    /// As [`Self::begin_hand_over`] and [`settle`], from a `vfork` child. Its descriptors are not
+    /// ours, so the service thread does the work.
+    pub fn hand_over_from_vfork_child(&'static self) {
+        let mut control = lock(&self.control);
+        control.may_be_held_elsewhere = true;
+        control.leave(Some(Reason::HandedOver));
+        if let Some(engagement) = &control.engagement {
+            engagement.service.look_at(self.index);
+        }
+        drop(control);
+        self.contest_custody();
+        if !wait_until(HANDOVER_PATIENCE, || !self.is_engaged()) {
+            lock(&self.control)
+                .engagement
+                .iter()
+                .for_each(|engagement| engagement.service.abandon(self.index));
+            wait_until(HANDOVER_PATIENCE, || !self.is_engaged());
+        }
+    }
+
+    /// Ends a return that has taken too long.
+    pub(super) fn abandon(&'static self) {
+        self.update(|control| control.force_return(self));
+    }
+
+    /// `shutdown`. Says whether the kernel's own call should follow now.
+    pub fn shut_down(&'static self, reads: bool, writes: bool) -> bool {
+        self.claim();
+        if writes {
+            self.let_peer_drain(Instant::now() + Self::LONGEST_GRACE);
+        }
+        let is_deferred = self.update(|control| {
+            control.note_transport();
+            control.closing.has_shut_writes |= writes;
+            if reads {
+                control.closing.has_shut_reads = true;
+                control.leave(None);
+            } else if let Some(engagement) = &mut control.engagement {
+                engagement.hold = None;
+                engagement.stream.iter_mut().for_each(Stream::leave_sending);
+            }
+            control.advance(self, Instant::now());
+            control.closing.is_fin_owed = !reads
+                && control
+                    .stream()
+                    .is_some_and(|stream| !stream.has_sender_returned());
+            control.closing.is_fin_owed
+        });
+        if reads {
+            let is_left = |control: &mut Control| {
+                control.stream().is_none_or(|stream| {
+                    stream.has_sender_returned()
+                        && (stream.has_receiver_returned() || stream.read_from() == ReadFrom::Ring)
+                })
+            };
+            if !wait_until(HANDOVER_PATIENCE, || self.update(is_left).unwrap_or(true)) {
+                self.abandon();
+            }
+        }
+        is_deferred != Some(true)
+    }
+
+    /// The program is about to close one of the socket's descriptors, which has left the table.
+    pub fn close_descriptor(&'static self, fd: RawFd) {
+        let mut control = lock(&self.control);
+        let is_last = control.fds == [fd];
+        let is_simple =
+            control.engagement.is_none() && !control.courtship.is_on() && control.custody.is_none();
+        if is_last && is_simple && control.registrations.is_empty() && !crate::report::wanted() {
+            control.fds.clear();
+            drop(control);
+            return table::recycle(self);
+        }
+        let watchers: Vec<_> = control
+            .registrations
+            .iter()
+            .filter(|watch| watch.fd == fd)
+            .map(|watch| watch.set)
+            .collect();
+        let is_engaged = control.engagement.is_some();
+        drop(control);
+        if !is_last && !watchers.is_empty() {
+            // The kernel goes on reporting such a registration, and nobody can name it any more.
+            self.pin(Reason::KernelOnlyCall(
+                "close of a duplicate that is in an epoll set",
+            ));
+        }
+        for set in watchers {
+            set.forget(fd, self, is_last && is_engaged);
+        }
+        if is_last {
+            self.close_last(fd)
+        } else {
+            self.close_duplicate(fd)
+        }
+    }
+
+    fn close_duplicate(&'static self, fd: RawFd) {
+        self.update(|control| {
+            let before = control.fd();
+            control.fds.retain(|&other| other != fd);
+            control.rewatch(self, before);
+            if control.fds.is_empty() {
+                // Another thread closed the other duplicate meanwhile.
+                control.fds.push(fd);
+                control.begin_closing(self);
+                control.closing.until = Some(Instant::now());
+            } else if before.is_some_and(|before| std::os::fd::AsRawFd::as_raw_fd(&before) == fd)
+                && control.engagement.is_none()
+            {
+                // A search knows the socket by that number.
+                control.courtship.call_off();
+            }
+        });
+    }
+
+    fn close_last(&'static self, fd: RawFd) {
+        self.let_peer_drain(Instant::now() + Self::LONGEST_GRACE);
+        let is_handed_off = self.update(|control| {
+            control.begin_closing(self);
+            let (now, before) = (Instant::now(), control.fd());
+            if !control.can_close() {
+                let lingers = before
+                    .is_some_and(|fd| control.own_linger(fd).is_some_and(|seconds| seconds > 0));
+                control.hidden = before
+                    .filter(|_| !lingers && !service::is_paused())
+                    .and_then(|fd| PrivateFd::duplicate(fd).ok());
+                if control.hidden.is_none() {
+                    return false;
+                }
+                control.rewatch(self, before);
+                control.fds.retain(|&other| other != fd);
+            }
+            control.closing.until = Some(now + ORPHAN_PATIENCE);
+            true
+        });
+        if is_handed_off != Some(true) {
+            wait_until(HANDOVER_PATIENCE, || {
+                self.update(|control| control.can_close()).unwrap_or(true)
+            });
+            self.update(|control| control.closing.until = Some(Instant::now()));
+        }
+    }
+
+    /// The descriptor was closed past the hooks, and its number is now something else's.
+    pub fn lose_descriptor(&'static self, fd: RawFd) {
+        let watchers = lock(&self.control).registrations.clone();
+        watchers
+            .iter()
+            .filter(|watch| watch.fd == fd)
+            .for_each(|watch| watch.set.forget(fd, self, false));
+        self.update(|control| {
+            control.fds.retain(|&other| other != fd);
+            control.courtship.call_off();
+            if control.fds.is_empty() {
+                control.disengage(self, Instant::now());
+                control.closing.until = Some(Instant::now());
+            }
+        });
+    }
+}
+
+impl Control {
+    /// The service thread watches the socket by a descriptor that has just been replaced.
+    fn rewatch(&mut self, socket: &Socket, before: Option<BorrowedFd>) {
+        if let (Some(engagement), Some(before), Some(now)) = (&self.engagement, before, self.fd()) {
+            engagement.service.unwatch(socket, before);
+            if engagement.service.watch(socket, now).is_err() {
+                tcp::reset(now);
+            }
+        }
+    }
+
+    fn own_linger(&mut self, fd: BorrowedFd) -> Option<i32> {
+        self.engagement.as_mut()?.books.guard.own_seconds(fd)
+    }
+}

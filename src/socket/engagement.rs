@@ -1,0 +1,458 @@
+//! An engaged socket: starting a session, stepping its state machine, and ending it.
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::{Duration, Instant};
+
+use super::control::Control;
+use super::reading::Reader;
+use super::service::Service;
+use super::session::View;
+use super::wiring::{Books, Wiring};
+use super::{Direction, Kind, Session, Socket, replay};
+use crate::config::Policy;
+use crate::report::{ByteCounts, Reason, Transport};
+use crate::stream::{Fatal, Marks, ReadFrom, STOP_PATIENCE, Stream, TcpState, WriteTo};
+use crate::sys::sync::lock;
+use crate::sys::{self, tcp};
+use crate::transport::Pipe;
+
+/// How often the service thread looks at a stream that is being written to.
+const TICK: Duration = Duration::from_millis(250);
+/// Ticks without progress after which unread bytes return to TCP, whose buffers are larger and
+/// whose time-outs then apply. A full ring waits for one tick, or two across hosts.
+const UNREAD_TICKS: u32 = 8;
+/// Ticks without a write after which a stream gives back its pages and stops ticking.
+const IDLE_TICKS: u32 = 2;
+
+/// Keeps writes off TCP while a pipe is on its way.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Hold {
+    pub until: Instant,
+    /// Writes wait even on a non-blocking socket, as the program has every right to expect room.
+    /// Otherwise the socket looks full.
+    pub is_eager: bool,
+}
+
+/// Progress in the outgoing ring at the last tick.
+struct Watchdog {
+    due: Instant,
+    offsets: (u64, u64),
+    still_ticks: u32,
+}
+
+pub(super) struct Engagement {
+    pub session: Arc<Session>,
+    pub service: Arc<Service>,
+    /// `None` until there is a peer.
+    pub stream: Option<Stream>,
+    pub hold: Option<Hold>,
+    pub books: Books,
+    watchdog: Option<Watchdog>,
+    /// When the service thread will next look unasked.
+    pub scheduled: Option<Instant>,
+    /// Both directions are back, and the peer has until then to get our last status.
+    parting_until: Option<Instant>,
+    pub began: Instant,
+}
+
+impl Engagement {
+    pub fn leave(&mut self, reason: Option<Reason>) {
+        self.hold = None;
+        if let Some(stream) = &mut self.stream {
+            stream.leave(reason);
+        }
+    }
+
+    pub fn read_from(&self) -> ReadFrom {
+        self.stream
+            .as_ref()
+            .map_or(ReadFrom::Tcp, Stream::read_from)
+    }
+
+    pub fn write_to(&self) -> WriteTo {
+        match self.stream.as_ref().map_or(WriteTo::Tcp, Stream::write_to) {
+            WriteTo::Tcp if self.hold.is_some() => WriteTo::Nowhere,
+            sink => sink,
+        }
+    }
+
+    pub fn transport(&self, direction: Direction) -> Transport {
+        let is_fast = match direction {
+            Direction::Out => self.stream.as_ref().is_some_and(Stream::is_sending),
+            Direction::In => self.read_from() == ReadFrom::Ring,
+        };
+        if is_fast {
+            self.session.pipe.transport()
+        } else {
+            Transport::Tcp
+        }
+    }
+
+    /// Adds the bytes that went through this session's rings.
+    pub fn count(&self, direction: Direction, counts: &mut ByteCounts) {
+        let (end, transport) = (self.session.end(), self.session.pipe.transport());
+        match direction {
+            Direction::Out => {
+                let delivered = self.books.delivered.unwrap_or(end.published());
+                counts.add(transport, delivered);
+                counts.add(Transport::Tcp, end.published().saturating_sub(delivered));
+            }
+            Direction::In => counts.add(transport, end.consumed()),
+        }
+    }
+
+    pub fn reread_options(&self, socket: &Socket, fd: BorrowedFd) {
+        self.session.read_options(fd);
+        if self.transport(Direction::Out) != Transport::Tcp {
+            socket.set_window(replay::full_window(fd));
+            self.session.announce();
+        }
+    }
+
+    /// Takes in `poll` events of the TCP socket.
+    pub fn notice_tcp(&mut self, events: i16) {
+        let state = match events {
+            _ if events & libc::POLLERR != 0 => TcpState::Reset,
+            _ if events & (libc::POLLRDHUP | libc::POLLHUP) != 0 => TcpState::Finished,
+            _ => TcpState::Open,
+        };
+        self.books.tcp = self.books.tcp.max(state);
+        if events & !(libc::POLLOUT | libc::POLLWRNORM | libc::POLLWRBAND) != 0 {
+            self.books.has_tcp_news = true;
+            self.session.tcp_input_edges.fetch_add(1, SeqCst);
+        }
+        let shows_tcp =
+            self.write_to() == WriteTo::Tcp || self.hold.is_some_and(|hold| hold.is_eager);
+        if state != TcpState::Open || (events & libc::POLLOUT != 0 && shows_tcp) {
+            self.session.output_edges.fetch_add(1, SeqCst);
+        }
+    }
+
+    /// The program is about to write to a ring that was idle.
+    pub fn wake_watchdog(&mut self, fd: BorrowedFd, now: Instant) {
+        // On shared memory the ring outlives us.
+        if self.session.is_on_rdma() {
+            self.books.guard.raise(fd);
+        }
+        self.watchdog = Some(Watchdog {
+            due: now + TICK,
+            offsets: (u64::MAX, 0),
+            still_ticks: 0,
+        });
+    }
+
+    /// Whether the peer has stopped reading.
+    fn tick(&mut self, socket: &Socket, fd: BorrowedFd, now: Instant) -> bool {
+        let Some(watchdog) = self
+            .watchdog
+            .as_mut()
+            .filter(|watchdog| now >= watchdog.due)
+        else {
+            return false;
+        };
+        let end = self.session.end();
+        let offsets @ (acknowledged, published) = (end.acknowledged(), end.published());
+        let is_empty = acknowledged == published;
+        let is_still = if is_empty {
+            offsets == watchdog.offsets
+        } else {
+            acknowledged == watchdog.offsets.0 && watchdog.offsets.0 != watchdog.offsets.1
+        };
+        watchdog.still_ticks = if is_still {
+            watchdog.still_ticks + 1
+        } else {
+            0
+        };
+        (watchdog.offsets, watchdog.due) = (offsets, now + TICK);
+        if !is_empty {
+            let full_ticks = 1 + u32::from(self.session.is_on_rdma());
+            return watchdog.still_ticks
+                >= if end.has_room() {
+                    UNREAD_TICKS
+                } else {
+                    full_ticks
+                };
+        }
+        if watchdog.still_ticks >= IDLE_TICKS && socket.rest_writer() {
+            self.watchdog = None;
+            self.books.guard.lower(fd);
+        }
+        false
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        let stream = self.stream.as_ref().and_then(Stream::deadline);
+        let watchdog = self.watchdog.as_ref().map(|watchdog| watchdog.due);
+        [
+            stream,
+            watchdog,
+            self.hold.map(|hold| hold.until),
+            self.parting_until,
+        ]
+        .into_iter()
+        .flatten()
+        .min()
+    }
+
+    fn is_over(&mut self, now: Instant) -> bool {
+        let Some(stream) = &self.stream else {
+            return self.hold.is_none();
+        };
+        stream.has_sender_returned()
+            && stream.has_receiver_returned()
+            && (self.session.end().has_far_side_hung_up()
+                || self
+                    .session
+                    .pipe
+                    .with_carrier(|carrier| carrier.is_status_delivered())
+                    .unwrap_or(true)
+                || now >= *self.parting_until.get_or_insert(now + STOP_PATIENCE))
+    }
+
+    /// Lets the program's calls and waits follow the state machine.
+    fn show(&self, socket: &Socket, is_fin_owed: bool) {
+        let read_from = self.read_from();
+        let mut reader = lock(&socket.reader.0);
+        if read_from != ReadFrom::Ring {
+            *reader = None;
+        } else if reader.is_none() {
+            *reader = Some(Reader::new(&self.session));
+        }
+        drop(reader);
+        // An eager hold is invisible, and a write after `shutdown` fails without waiting.
+        let looks_like_tcp = is_fin_owed || self.hold.is_some_and(|hold| hold.is_eager);
+        let write_to = if looks_like_tcp {
+            WriteTo::Tcp
+        } else {
+            self.write_to()
+        };
+        self.session.show(View::new(
+            read_from,
+            write_to,
+            self.books.tcp != TcpState::Open,
+        ));
+    }
+}
+
+impl Control {
+    /// Starts a session, in place of any that stands in. Without a peer, `pipe` is unconnected.
+    pub fn engage(
+        &mut self,
+        socket: &Socket,
+        service: &Arc<Service>,
+        pipe: Pipe,
+        has_peer: bool,
+        hold: Option<Hold>,
+    ) {
+        let now = Instant::now();
+        let session = self.fd().map(|fd| (fd, Arc::new(Session::new(pipe, fd))));
+        let (Some((fd, session)), Kind::Stream(Some(role), _)) = (session, self.kind) else {
+            return;
+        };
+        let ticket = service.ticket(socket);
+        let replaced = self.engagement.take();
+        if !self
+            .custody
+            .as_ref()
+            .is_none_or(|custody| custody.engage(ticket))
+        {
+            self.pin(Reason::SharedByProcesses);
+        } else if replaced.is_none() && service.watch(socket, fd).is_err() {
+            self.pin(Reason::Resources);
+        }
+        session.end().subscribe(ticket);
+        let marks = match &session.pipe {
+            Pipe::Shared(_) => None,
+            Pipe::Mirrored { key, .. } => Some(Marks::new(key, role, sys::random())),
+        };
+        let mut engagement = Engagement {
+            session: Arc::clone(&session),
+            service: Arc::clone(service),
+            stream: has_peer.then(|| Stream::new(marks, now)),
+            hold,
+            books: Books {
+                tcp: replaced
+                    .as_ref()
+                    .map_or(TcpState::Open, |old| old.books.tcp),
+                ..Books::default()
+            },
+            watchdog: None,
+            scheduled: None,
+            parting_until: None,
+            began: now,
+        };
+        if self.pin.is_some() {
+            engagement.leave(self.pin);
+        }
+        if let (Some(stream), true) = (&mut engagement.stream, self.closing.has_shut_writes) {
+            stream.leave_sending();
+        }
+        self.engagement = Some(engagement);
+        *lock(&socket.session) = Some(session);
+        // Pairs with `Socket::park`: a thread either sees this or is seen to be parked.
+        socket.engaged.store(true, SeqCst);
+        self.watchers_are_behind = true;
+        if let Some(replaced) = replaced {
+            replaced.session.finish();
+        }
+    }
+
+    /// Does all that an engaged socket can do now.
+    pub fn advance(&mut self, socket: &Socket, now: Instant) {
+        let Some(fd) = self.fd().filter(|_| self.engagement.is_some()) else {
+            return;
+        };
+        if self
+            .custody
+            .as_ref()
+            .is_some_and(|custody| custody.is_contested())
+        {
+            self.pin(Reason::SharedByProcesses);
+        }
+        if let Err(Fatal(reason)) = self.step(socket, fd, now) {
+            return self.abort(socket, reason);
+        }
+        self.send_owed_fin(fd);
+        let Some(engagement) = &mut self.engagement else {
+            return;
+        };
+        if engagement.is_over(now) {
+            return self.disengage(socket, now);
+        }
+        engagement.show(socket, self.closing.is_fin_owed);
+        if let Some(deadline) = [engagement.deadline(), self.closing.until]
+            .into_iter()
+            .flatten()
+            .min()
+            && engagement
+                .scheduled
+                .is_none_or(|scheduled| deadline < scheduled)
+        {
+            engagement.scheduled = Some(deadline);
+            engagement.service.schedule(socket, deadline);
+        }
+    }
+
+    fn step(&mut self, socket: &Socket, fd: BorrowedFd, now: Instant) -> Result<(), Fatal> {
+        let Some(engagement) = &mut self.engagement else {
+            return Ok(());
+        };
+        if engagement.tick(socket, fd, now) {
+            engagement.leave(Some(Reason::ReaderStalled));
+        }
+        let is_required =
+            matches!(self.kind, Kind::Stream(_, Policy::Require)) && self.courtship.is_first;
+        if let Some(stream) = &mut engagement.stream {
+            engagement
+                .session
+                .seen_version
+                .store(engagement.session.end().far_version(), Relaxed);
+            let mut wiring = Wiring {
+                socket,
+                session: &engagement.session,
+                fd,
+                books: &mut engagement.books,
+                uncounted: &mut self.uncounted,
+                are_sets_ours: self
+                    .registrations
+                    .iter()
+                    .all(|registration| !registration.in_kernel),
+                is_eager: self.courtship.is_eager,
+            };
+            stream.advance(&mut wiring, now)?;
+            if let Some(reason) = wiring.books.pin.filter(|_| self.pin.is_none()) {
+                (self.pin, engagement.hold) = (Some(reason), None);
+                stream.leave(Some(reason));
+                stream.advance(&mut wiring, now)?;
+            }
+            if stream.write_to() != WriteTo::Ring {
+                engagement.watchdog = None;
+            }
+            if stream.write_to() != WriteTo::Tcp || stream.has_sender_returned() {
+                engagement.release_hold();
+            }
+        } else if engagement.hold.is_some_and(|hold| hold.is_eager) && engagement.books.has_tcp_news
+        {
+            // A peer that has written or closed is not waiting for us.
+            let has_written = rustix::io::ioctl_fionread(fd).is_ok_and(|unread| unread > 0);
+            if has_written && is_required {
+                return Err(Fatal(Reason::NoPeer));
+            }
+            if has_written || engagement.books.tcp != TcpState::Open {
+                engagement.release_hold();
+            }
+        }
+        if engagement.hold.is_some_and(|hold| now >= hold.until) {
+            if is_required {
+                return Err(Fatal(self.reason.unwrap_or(Reason::NoPeer)));
+            }
+            engagement.release_hold();
+        }
+        Ok(())
+    }
+
+    /// Resets the connection: the only honest end for a stream that cannot be made whole.
+    pub fn abort(&mut self, socket: &Socket, reason: Reason) {
+        match self.endpoints() {
+            Some(ends) => log::error!(
+                "{} to {}: {reason}; the connection is reset",
+                ends.local,
+                ends.peer
+            ),
+            None => log::error!("{reason}; the connection is reset"),
+        }
+        if let Some(fd) = self.fd() {
+            tcp::reset(fd);
+        }
+        self.pin = Some(reason);
+        self.courtship.call_off();
+        self.disengage(socket, Instant::now());
+    }
+
+    pub fn disengage(&mut self, socket: &Socket, now: Instant) {
+        let Some(mut engagement) = self.engagement.take() else {
+            return;
+        };
+        *lock(&socket.writer.0) = None;
+        *lock(&socket.reader.0) = None;
+        for direction in [Direction::Out, Direction::In] {
+            engagement.count(direction, &mut self.carried[direction]);
+        }
+        if let Some(fd) = self.fd() {
+            engagement.books.guard.lower(fd);
+            engagement.service.unwatch(socket, fd);
+        }
+        engagement
+            .session
+            .pipe
+            .with_carrier(|carrier| carrier.close());
+        *lock(&socket.session) = None;
+        socket.engaged.store(false, SeqCst);
+        engagement.session.finish();
+        self.watchers_are_behind = true;
+        if let Some(stream) = &engagement.stream {
+            self.reason = stream.reason().or(self.reason);
+            let has_carried =
+                engagement.session.end().published() + engagement.session.end().consumed() > 0;
+            if stream.reason().is_none() && has_carried {
+                self.closing.transport = engagement.session.pipe.transport();
+            }
+            if let (Some(reason), Some(ends)) = (stream.reason(), self.endpoints) {
+                log::info!("{} to {}: back on TCP: {reason}", ends.local, ends.peer);
+            }
+            self.courtship
+                .after_session(stream.reason(), now - engagement.began, now);
+        }
+        self.custody.iter().for_each(|custody| custody.disengage());
+    }
+}
+
+impl Engagement {
+    fn release_hold(&mut self) {
+        if self.hold.take().is_some() {
+            self.session.announce();
+        }
+    }
+}

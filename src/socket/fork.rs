@@ -1,0 +1,127 @@
+//! Sockets across `fork`: the parent keeps its sessions, and the child starts with none.
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::{Arc, MutexGuard};
+
+use super::control::Control;
+use super::custody::Sheet;
+use super::reading::Reader;
+use super::table::POOL;
+use super::writing::Writer;
+use super::{Both, Kind, Session, Socket};
+use crate::report::Reason;
+use crate::sys::pool::Shelves;
+use crate::sys::sync::lock;
+
+struct Locked {
+    socket: &'static Socket,
+    control: MutexGuard<'static, Control>,
+    session: MutexGuard<'static, Option<Arc<Session>>>,
+    writer: MutexGuard<'static, Option<Writer>>,
+    reader: MutexGuard<'static, Option<Reader>>,
+}
+
+/// Every socket's locks, so that the child inherits no change half made.
+pub struct ForkLocks {
+    sockets: Vec<Locked>,
+    _pool: MutexGuard<'static, Shelves<Socket>>,
+}
+
+impl ForkLocks {
+    pub fn take() -> Self {
+        let pool = POOL.lock();
+        let lock_all = |&socket: &&'static Socket| Locked {
+            socket,
+            control: lock(&socket.control),
+            session: lock(&socket.session),
+            writer: lock(&socket.writer.0),
+            reader: lock(&socket.reader.0),
+        };
+        let mut locks = Self {
+            sockets: pool.all.iter().map(lock_all).collect(),
+            _pool: pool,
+        };
+        locks.share_custody();
+        locks
+    }
+
+    fn share_custody(&mut self) {
+        let needs_cell = |locked: &&mut Locked| {
+            matches!(locked.control.kind, Kind::Unconnected | Kind::Stream(..))
+                && locked.control.custody.is_none()
+                && !locked.control.fds.is_empty()
+        };
+        let newly_shared: Vec<_> = self.sockets.iter_mut().filter(needs_cell).collect();
+        if newly_shared.is_empty() {
+            return;
+        }
+        let Ok(sheet) = Sheet::new(newly_shared.len()) else {
+            return newly_shared
+                .into_iter()
+                .for_each(|locked| locked.control.pin(Reason::Resources));
+        };
+        for (
+            Locked {
+                socket, control, ..
+            },
+            custody,
+        ) in newly_shared.into_iter().zip(sheet.custodies())
+        {
+            // Pairs with `Socket::park`, which comes after the look at this flag.
+            socket.must_claim.store(true, SeqCst);
+            let is_in_use = match &control.engagement {
+                Some(engagement) => custody.engage(engagement.service.ticket(socket)),
+                None => {
+                    socket
+                        .parked
+                        .0
+                        .iter()
+                        .any(|threads| threads.load(SeqCst) != 0)
+                        && custody.try_claim()
+                }
+            };
+            socket.must_claim.store(!is_in_use, SeqCst);
+            control.custody = Some(custody);
+        }
+    }
+
+    /// The parent's pipes are not mapped here and its threads do not exist, so nothing of theirs
+    /// may be dropped.
+    pub fn release_in_child(self) {
+        for Locked {
+            socket,
+            mut control,
+            mut session,
+            mut writer,
+            mut reader,
+        } in self.sockets
+        {
+            if control.kind == Kind::Vacant {
+                continue;
+            }
+            std::mem::forget((
+                control.engagement.take(),
+                session.take(),
+                writer.take(),
+                reader.take(),
+            ));
+            control.courtship.after_fork_in_child();
+            control.hidden = None;
+            // The sets enter their own again if the child uses them.
+            control.registrations.clear();
+            control.closing = super::closing::Closing {
+                was_reported: true,
+                ..Default::default()
+            };
+            (control.carried, control.reason) = (Both::default(), None);
+            for counter in &socket.tcp_bytes.0 {
+                counter.store(0, Relaxed);
+            }
+            for threads in &socket.parked.0 {
+                threads.store(0, Relaxed);
+            }
+            socket.engaged.store(false, Relaxed);
+            socket.must_claim.store(control.custody.is_some(), Relaxed);
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! One TCP socket of the program's, from `socket` or `accept` to its last `close`.
+//!
+//! A socket is *plain* while the kernel serves every call and sdpx only counts, and *engaged*
+//! while it has a [`Session`]. Locks are taken in this order: an epoll set, the control, then one
+//! of the session, the writer and the reader.
+
+mod closing;
+mod control;
+mod courtship;
+mod custody;
+mod engagement;
+mod fork;
+mod plain;
+mod reading;
+mod replay;
+pub mod service;
+mod session;
+pub mod table;
+mod wiring;
+mod writing;
+
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+
+pub use closing::{part_from_all, return_all, settle};
+pub use control::{Kind, Registration, Watcher};
+pub use custody::release_sandboxed_custody;
+pub use fork::ForkLocks;
+pub use plain::Parked;
+pub use reading::ReadStep;
+pub use session::{Edges, Look, Session, Timeout};
+pub use writing::{Source, WriteStep};
+
+use crate::sys::sync::lock;
+use control::Control;
+use reading::Reader;
+use writing::Writer;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    Out,
+    In,
+}
+
+/// One value for each direction.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Both<T>([T; 2]);
+
+impl<T> std::ops::Index<Direction> for Both<T> {
+    type Output = T;
+
+    #[inline]
+    fn index(&self, direction: Direction) -> &T {
+        &self.0[direction as usize]
+    }
+}
+
+impl<T> std::ops::IndexMut<Direction> for Both<T> {
+    fn index_mut(&mut self, direction: Direction) -> &mut T {
+        &mut self.0[direction as usize]
+    }
+}
+
+/// Keeps a reading and a writing thread off each other's cache lines.
+#[derive(Default)]
+#[repr(align(128))]
+struct OwnLine<T>(T);
+
+/// Sockets are reused but never freed, so a hook needs no reference count.
+#[derive(Default)]
+pub struct Socket {
+    index: u32,
+    /// Changes when the socket is reused.
+    life: AtomicU32,
+    engaged: AtomicBool,
+    /// Another process may hold the socket, and this one has yet to say that it uses it.
+    must_claim: AtomicBool,
+    /// The program has waited for the socket in `poll`, `select` or `epoll`.
+    waits_seen: AtomicBool,
+    /// Threads inside a kernel call on the socket, which would miss a switch.
+    parked: Both<AtomicU32>,
+    /// The program's bytes that went straight to or from TCP.
+    tcp_bytes: Both<AtomicU64>,
+    /// Counts towards the next thought of an upgrade.
+    activity: AtomicU32,
+    /// Reads in a row that found nothing: the mark of a program that polls without waiting.
+    empty_reads: AtomicU32,
+    /// A socket error that one of sdpx's own calls took from the kernel.
+    taken_error: AtomicI32,
+    control: Mutex<Control>,
+    session: Mutex<Option<Arc<Session>>>,
+    /// Present while writes go to the ring.
+    writer: OwnLine<Mutex<Option<Writer>>>,
+    /// Present while reads come from the ring.
+    reader: OwnLine<Mutex<Option<Reader>>>,
+}
+
+impl Socket {
+    #[inline]
+    pub fn is_engaged(&self) -> bool {
+        self.engaged.load(Ordering::SeqCst)
+    }
+
+    #[inline]
+    pub fn session(&self) -> Option<Arc<Session>> {
+        if self.is_engaged() {
+            lock(&self.session).clone()
+        } else {
+            None
+        }
+    }
+
+    pub fn is_reading_or_writing_ring(&self) -> bool {
+        lock(&self.reader.0).is_some() || lock(&self.writer.0).is_some()
+    }
+
+    /// Tells a waiter whether the socket has been closed and reused meanwhile.
+    pub fn life(&self) -> u32 {
+        self.life.load(Ordering::Acquire)
+    }
+
+    /// Says whether this is the first.
+    #[inline]
+    pub fn note_wait(&self) -> bool {
+        !self.waits_seen.load(Ordering::Relaxed) && !self.waits_seen.swap(true, Ordering::Relaxed)
+    }
+}

@@ -1,0 +1,128 @@
+//! Calls that the kernel serves: counting them, and noticing when a stream is busy.
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use rustix::io::Errno;
+
+use super::{Direction, Socket};
+use crate::discovery::Sample;
+use crate::sys::sync::lock;
+use crate::sys::{Buffers, Critical};
+
+/// A stream thinks of an upgrade each time it has made this many calls...
+const BUSY_CALLS: u32 = 32;
+/// ...where this many bytes count as one more call.
+const BYTES_PER_CALL: usize = 8 << 10;
+/// This many empty reads in a row show a program that polls by reading.
+pub(super) const POLLING_READS: u32 = 16;
+
+/// A thread that is inside a kernel call on a socket. Its direction cannot switch meanwhile.
+pub struct Parked {
+    pub(super) socket: &'static Socket,
+    direction: Direction,
+}
+
+impl Parked {
+    pub(super) fn new(socket: &'static Socket, direction: Direction) -> Self {
+        socket.parked[direction].fetch_add(1, SeqCst);
+        Self { socket, direction }
+    }
+
+    /// Counts the call's outcome. `moved` shows the bytes, unless the program never had them.
+    #[inline]
+    pub fn finish(
+        self,
+        critical: &Critical,
+        result: Result<usize, Errno>,
+        moved: Option<Buffers>,
+    ) -> Result<usize, Errno> {
+        let (socket, direction) = (self.socket, self.direction);
+        let result = socket.count(direction, result, moved);
+        drop(self);
+        if let Ok(bytes @ 1..) = result {
+            let activity = socket
+                .activity
+                .load(Relaxed)
+                .saturating_add(1 + (bytes / BYTES_PER_CALL) as u32);
+            socket
+                .activity
+                .store(if activity < BUSY_CALLS { activity } else { 0 }, Relaxed);
+            if activity >= BUSY_CALLS {
+                socket.court(critical, None);
+            }
+        }
+        result
+    }
+}
+
+impl Drop for Parked {
+    #[inline]
+    fn drop(&mut self) {
+        if self.socket.parked[self.direction].fetch_sub(1, SeqCst) == 1 && self.socket.is_engaged()
+        {
+            self.socket.advance();
+        }
+    }
+}
+
+impl Socket {
+    /// Admits a thread to the kernel, unless the socket is engaged.
+    #[inline]
+    pub fn park(&'static self, direction: Direction) -> Option<Parked> {
+        if self.is_engaged() {
+            return None;
+        }
+        // Pairs with `Control::engage`: we see the session, or it sees us.
+        Some(Parked::new(self, direction)).filter(|_| !self.is_engaged())
+    }
+
+    #[inline]
+    pub(super) fn count(
+        &self,
+        direction: Direction,
+        result: Result<usize, Errno>,
+        moved: Option<Buffers>,
+    ) -> Result<usize, Errno> {
+        match result {
+            Ok(0) | Err(Errno::PIPE) => return self.take_error().map_or(result, Err),
+            Ok(bytes) => {
+                let before = self.tcp_bytes[direction].fetch_add(bytes as u64, SeqCst);
+                if let (true, Some(buffers)) = (before < Sample::MOST as u64, moved) {
+                    self.sample(direction, before, buffers, bytes);
+                }
+                if direction == Direction::In && self.empty_reads.load(Relaxed) < POLLING_READS {
+                    self.empty_reads.store(0, Relaxed);
+                }
+            }
+            Err(Errno::AGAIN) if direction == Direction::In => {
+                self.empty_reads
+                    .store(self.empty_reads.load(Relaxed).saturating_add(1), Relaxed);
+            }
+            Err(_) => {}
+        }
+        result
+    }
+
+    pub fn keep_error(&self, error: Errno) {
+        self.taken_error.store(error.raw_os_error(), Relaxed);
+    }
+
+    pub fn take_error(&self) -> Option<Errno> {
+        Some(self.taken_error.swap(0, Relaxed))
+            .filter(|&error| error != 0)
+            .map(Errno::from_raw_os_error)
+    }
+
+    fn sample(&self, direction: Direction, offset: u64, mut buffers: Buffers, length: usize) {
+        let mut control = lock(&self.control);
+        // Only a stream's very first bytes are a sample that the peer has too.
+        if control.uncounted[direction] == 0
+            && control.samples[direction].bytes().len() as u64 == offset
+            && control.courtship.is_first
+        {
+            buffers.read(length.min(Sample::MOST), |bytes| {
+                control.samples[direction].extend(bytes)
+            });
+        }
+    }
+}

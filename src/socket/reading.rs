@@ -1,0 +1,192 @@
+//! The program's reads from an engaged socket.
+
+use std::ffi::c_int;
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::Arc;
+use std::time::Instant;
+
+use rustix::io::Errno;
+
+use super::control::Control;
+use super::table::SOCKETS;
+use super::{Direction, Parked, Session, Socket};
+use crate::report::Reason;
+use crate::stream::{ReadFrom, Stream, TcpState};
+use crate::sys::sync::lock;
+use crate::sys::{Buffers, tcp};
+use crate::transport::ring::{Consumer, Corrupt, PIECE};
+
+pub(super) struct Reader {
+    consumer: Consumer,
+    session: Arc<Session>,
+}
+
+impl Reader {
+    pub fn new(session: &Arc<Session>) -> Self {
+        Self {
+            consumer: Consumer::new(session.end().clone()),
+            session: Arc::clone(session),
+        }
+    }
+
+    #[inline]
+    fn copy(&self, buffers: &mut Buffers, length: usize, flags: c_int) {
+        let mut skip = 0;
+        buffers.take(length, |to, stretch| {
+            if flags & libc::MSG_TRUNC == 0 {
+                // SAFETY: `Buffers` holds the program's writable memory.
+                unsafe { self.consumer.peek(skip, to, stretch) };
+            }
+            skip += stretch;
+        });
+    }
+
+    #[inline]
+    fn read(&mut self, buffers: &mut Buffers, flags: c_int) -> Result<usize, Corrupt> {
+        let available = self.consumer.available(buffers.remaining())?;
+        if flags & libc::MSG_PEEK != 0 {
+            self.copy(buffers, available, flags);
+            return Ok(available);
+        }
+        let mut read = 0;
+        while read < available {
+            let (length, mut rest) = ((available - read).min(PIECE), *buffers);
+            self.copy(&mut rest, length, flags);
+            if self.consumer.consume(length).is_err() {
+                break;
+            }
+            (*buffers, read) = (rest, read + length);
+            self.session.pipe.with_carrier(|carrier| carrier.consumed());
+        }
+        Ok(read)
+    }
+}
+
+/// What a read that the ring did not satisfy should do next.
+pub enum ReadStep {
+    Retry,
+    /// Make the real call.
+    Kernel(Parked),
+    /// TCP answered without waiting. The buffers have moved on past any bytes.
+    Answered(Result<usize, Errno>),
+    /// Wait for input, as the socket's mode allows.
+    Empty(Arc<Session>),
+}
+
+impl Socket {
+    /// Reads what the ring has. Reads nothing unless the stream is on it.
+    #[inline]
+    pub fn read_ring(&'static self, fd: RawFd, buffers: &mut Buffers, flags: c_int) -> usize {
+        let mut guard = lock(&self.reader.0);
+        let Some(reader) = guard.as_mut().filter(|_| SOCKETS.holds(fd, self)) else {
+            return 0;
+        };
+        let mut read = reader.read(buffers, flags);
+        if read == Ok(0)
+            && reader
+                .session
+                .pipe
+                .with_carrier(|carrier| carrier.poll())
+                .is_some()
+        {
+            read = reader.read(buffers, flags);
+        }
+        drop(guard);
+        read.unwrap_or_else(|Corrupt| {
+            self.update(|control| control.abort(self, Reason::ProtocolViolation));
+            0
+        })
+    }
+
+    pub fn next_read_step(&'static self, buffers: &mut Buffers, flags: c_int) -> ReadStep {
+        if let Some(parked) = self.park(Direction::In) {
+            return ReadStep::Kernel(parked);
+        }
+        if let Some(reader) = lock(&self.reader.0)
+            .as_ref()
+            .filter(|reader| reader.session.is_reading_steadily())
+        {
+            return ReadStep::Empty(Arc::clone(&reader.session));
+        }
+        self.advance();
+        self.update(|control| control.read_tcp(self, buffers, flags))
+            .unwrap_or(ReadStep::Retry)
+    }
+
+    /// `FIONREAD`, or `None` where the kernel knows.
+    pub fn unread(&'static self) -> Option<usize> {
+        self.session()?.pipe.with_carrier(|carrier| carrier.poll());
+        self.advance();
+        let control = lock(&self.control);
+        let (fd, engagement) = (control.fd()?, control.engagement.as_ref()?);
+        let end = engagement.session.end();
+        let in_ring = if end.is_incoming_frozen() {
+            0
+        } else {
+            end.arrived().saturating_sub(end.consumed())
+        };
+        Some(match engagement.read_from() {
+            ReadFrom::Tcp => rustix::io::ioctl_fionread(fd).ok()? + in_ring,
+            ReadFrom::Ring => in_ring,
+            ReadFrom::Nowhere => 0,
+        } as usize)
+    }
+}
+
+impl Control {
+    /// Reads TCP without waiting, so that no thread is ever in the kernel when a switch comes.
+    fn read_tcp(
+        &mut self,
+        socket: &'static Socket,
+        buffers: &mut Buffers,
+        flags: c_int,
+    ) -> ReadStep {
+        let (Some(fd), Some(engagement)) = (self.fd(), &mut self.engagement) else {
+            return ReadStep::Retry;
+        };
+        let session = Arc::clone(&engagement.session);
+        match engagement.read_from() {
+            ReadFrom::Tcp
+                if engagement
+                    .stream
+                    .as_ref()
+                    .is_some_and(Stream::has_receiver_returned) =>
+            {
+                return ReadStep::Kernel(Parked::new(socket, Direction::In));
+            }
+            ReadFrom::Tcp => {}
+            ReadFrom::Ring | ReadFrom::Nowhere => return ReadStep::Empty(session),
+        }
+        let events = tcp::events(fd);
+        let has_ended = events & (libc::POLLRDHUP | libc::POLLHUP | libc::POLLERR) != 0;
+        let is_unwanted = engagement.stream.is_none()
+            && events & libc::POLLIN != 0
+            && !engagement.books.has_tcp_news;
+        if (has_ended && engagement.books.tcp == TcpState::Open) || is_unwanted {
+            // The state machine speaks first: the ring may hold more, or bytes may be missing.
+            engagement.notice_tcp(events);
+            self.advance(socket, Instant::now());
+            return ReadStep::Retry;
+        }
+        if events & (libc::POLLIN | libc::POLLERR | libc::POLLHUP) == 0 {
+            return ReadStep::Empty(session);
+        }
+        let is_peek = flags & libc::MSG_PEEK != 0;
+        if is_peek && session.end().arrived() > 0 {
+            // A peek cannot look past the switch.
+            engagement.leave(Some(Reason::KernelOnlyCall("MSG_PEEK during a switch")));
+        }
+        let flags = flags & !libc::MSG_WAITALL | libc::MSG_DONTWAIT;
+        let result = buffers.kernel_call(libc::SYS_recvmsg, fd.as_raw_fd(), flags, None);
+        match result {
+            Err(Errno::AGAIN) => return ReadStep::Empty(session),
+            Ok(length) => buffers.take(length, |_, _| ()),
+            Err(_) => {}
+        }
+        ReadStep::Answered(if is_peek {
+            result
+        } else {
+            socket.count(Direction::In, result, None)
+        })
+    }
+}

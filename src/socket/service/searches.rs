@@ -1,0 +1,227 @@
+//! Runs the sockets' searches on the finders, one transport after another.
+
+use std::collections::HashMap;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::Instant;
+
+use rustix::event::epoll::{self, EventData, EventFlags};
+
+use super::Service;
+use super::worker::FIRST_FINDER;
+use crate::discovery::{self, Finder, Finding, Search, SearchId};
+use crate::report::{Reason, Transport};
+use crate::socket::Socket;
+use crate::sys::procfs;
+
+struct Station {
+    transport: Transport,
+    finder: Option<Box<dyn Finder>>,
+    /// When the finder next wants to advance.
+    due: Option<Instant>,
+}
+
+struct Active {
+    socket: &'static Socket,
+    search: Search,
+    /// The program may close it at any time; finders check what they use it for.
+    fd: BorrowedFd<'static>,
+    station: usize,
+}
+
+pub struct Searches {
+    service: Arc<Service>,
+    /// In the order of the settings.
+    stations: Vec<Station>,
+    active: HashMap<SearchId, Active>,
+    by_socket: HashMap<u32, SearchId>,
+    next_id: u64,
+}
+
+impl Searches {
+    pub fn new(service: Arc<Service>) -> Self {
+        let transports = crate::settings().map_or(&[][..], |settings| &settings.transports);
+        let stations = transports
+            .iter()
+            .map(|&transport| Station {
+                transport,
+                finder: None,
+                due: None,
+            })
+            .collect();
+        Self {
+            service,
+            stations,
+            active: HashMap::new(),
+            by_socket: HashMap::new(),
+            next_id: 0,
+        }
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.stations.iter().filter_map(|station| station.due).min()
+    }
+
+    pub fn note_readable(&mut self, station: usize) {
+        self.stations[station].due = Some(Instant::now());
+    }
+
+    /// Starts or cancels a search, as the socket wishes.
+    pub fn follow(&mut self, socket: &'static Socket, now: Instant) {
+        self.next_id += 1;
+        let (old, new) = (
+            self.by_socket.get(&socket.index).copied(),
+            SearchId(self.next_id),
+        );
+        let wishes = socket.update(|control| {
+            let is_stale = old.filter(|&id| !control.courtship.is_searching(id));
+            (
+                is_stale,
+                control.wanted_search(socket, new, now),
+                control.may_be_held_elsewhere,
+            )
+        });
+        let Some((stale, wanted, may_be_held_elsewhere)) = wishes else {
+            return;
+        };
+        if let Some(active) = stale.and_then(|id| self.forget(id)) {
+            let station = &mut self.stations[active.station];
+            station
+                .finder
+                .iter_mut()
+                .for_each(|finder| finder.cancel(active.search.id));
+            station.due = Some(now);
+        }
+        if let Some((search, fd)) = wanted {
+            if may_be_held_elsewhere && procfs::is_held_elsewhere(fd) {
+                return self.deliver(
+                    socket,
+                    search.id,
+                    Finding::Failed(Reason::SharedByProcesses),
+                    now,
+                );
+            }
+            self.start(
+                Active {
+                    socket,
+                    search,
+                    fd,
+                    station: 0,
+                },
+                Reason::Settings,
+                now,
+            );
+        }
+    }
+
+    fn forget(&mut self, id: SearchId) -> Option<Active> {
+        let active = self.active.remove(&id)?;
+        self.by_socket.remove(&active.socket.index);
+        Some(active)
+    }
+
+    /// Tries the stations from `active.station` on. `failure` is why the one before failed.
+    fn start(&mut self, mut active: Active, mut failure: Reason, now: Instant) {
+        while active.station < self.stations.len() {
+            match self
+                .finder(active.station)
+                .and_then(|finder| finder.start(active.search, active.fd, now))
+            {
+                Ok(()) => {
+                    self.stations[active.station].due = Some(now);
+                    self.by_socket.insert(active.socket.index, active.search.id);
+                    self.active.insert(active.search.id, active);
+                    return;
+                }
+                // The first transport that could have served the peer has the reason that matters.
+                Err(reason) if matches!(failure, Reason::Settings | Reason::OtherHost) => {
+                    failure = reason
+                }
+                Err(_) => {}
+            }
+            active.station += 1;
+        }
+        self.deliver(
+            active.socket,
+            active.search.id,
+            Finding::Failed(failure),
+            now,
+        );
+    }
+
+    fn finder(&mut self, index: usize) -> Result<&mut Box<dyn Finder>, Reason> {
+        let station = &mut self.stations[index];
+        let finder = match (station.finder.take(), station.transport) {
+            (Some(finder), _) => return Ok(station.finder.insert(finder)),
+            (None, Transport::Shm) => discovery::local::finder()?,
+            (None, Transport::Rdma) => discovery::remote::finder()?,
+            (None, Transport::Tcp) => return Err(Reason::Settings),
+        };
+        let token = EventData::new_u64(FIRST_FINDER + index as u64);
+        epoll::add(&self.service.events, finder.fd(), token, EventFlags::IN)
+            .map_err(|_| Reason::Resources)?;
+        Ok(station.finder.insert(finder))
+    }
+
+    pub fn advance(&mut self, now: Instant) {
+        let mut findings = Vec::new();
+        for station in self
+            .stations
+            .iter_mut()
+            .filter(|station| station.due.is_some_and(|due| due <= now))
+        {
+            // Cleared first, so that a finder that panics does not make the thread spin.
+            station.due = None;
+            station.due = station
+                .finder
+                .as_mut()
+                .and_then(|finder| finder.advance(now, &mut findings));
+        }
+        for (id, finding) in findings {
+            match (finding, self.active.get(&id).map(|active| active.socket)) {
+                (Finding::Found(pipe), None) => decline(&pipe),
+                (_, None) => {}
+                (Finding::PeerSeen, Some(socket)) => {
+                    self.deliver(socket, id, Finding::PeerSeen, now)
+                }
+                (finding, Some(socket)) => match (self.forget(id), finding) {
+                    (Some(active), Finding::Failed(reason)) if reason != Reason::NoPeer => {
+                        self.start(
+                            Active {
+                                station: active.station + 1,
+                                ..active
+                            },
+                            reason,
+                            now,
+                        );
+                    }
+                    (_, finding) => self.deliver(socket, id, finding, now),
+                },
+            }
+        }
+    }
+
+    fn deliver(&self, socket: &'static Socket, id: SearchId, finding: Finding, now: Instant) {
+        socket.update(|control| match finding {
+            finding if control.courtship.is_searching(id) => {
+                control.take_finding(socket, &self.service, finding, now)
+            }
+            Finding::Found(pipe) => decline(&pipe),
+            _ => {}
+        });
+    }
+}
+
+/// Tells a peer that already has the pipe not to wait for us.
+fn decline(pipe: &crate::transport::Pipe) {
+    pipe.end().publish_status(crate::stream::Status {
+        stopped_at: Some(0),
+        closing: true,
+        done: true,
+        ..Default::default()
+    });
+    pipe.with_carrier(|carrier| {
+        carrier.status_changed();
+        carrier.close();
+    });
+}

@@ -1,0 +1,279 @@
+//! What waiters see of an engaged socket, without a lock.
+
+use std::os::fd::BorrowedFd;
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, Ordering::*};
+use std::time::Duration;
+
+use libc::{
+    POLLERR, POLLHUP, POLLIN, POLLNVAL, POLLOUT, POLLPRI, POLLRDHUP, POLLRDNORM, POLLWRNORM,
+};
+
+use super::{Both, Direction};
+use crate::stream::{ReadFrom, WriteTo};
+use crate::sys::tcp;
+use crate::transport::doorbell::{Interest, Slot};
+use crate::transport::{End, Pipe};
+
+const READABLE: i16 = POLLIN | POLLRDNORM;
+const WRITABLE: i16 = POLLOUT | POLLWRNORM;
+const ALWAYS_REPORTED: i16 = POLLERR | POLLHUP | POLLNVAL;
+
+/// Where each direction goes, packed into a byte.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct View(u8);
+
+impl View {
+    const READS_RING: u8 = 1;
+    const READS_TCP: u8 = 2;
+    const WRITES_RING: u8 = 4;
+    const WRITES_TCP: u8 = 8;
+    const TCP_ENDED: u8 = 16;
+    const OVER: Self = Self(32 | Self::READS_TCP | Self::WRITES_TCP);
+
+    pub fn new(read_from: ReadFrom, write_to: WriteTo, has_tcp_ended: bool) -> Self {
+        let reads = match read_from {
+            ReadFrom::Ring => Self::READS_RING,
+            ReadFrom::Tcp => Self::READS_TCP,
+            ReadFrom::Nowhere => 0,
+        };
+        let writes = match write_to {
+            WriteTo::Ring => Self::WRITES_RING,
+            WriteTo::Tcp => Self::WRITES_TCP,
+            WriteTo::Nowhere => 0,
+        };
+        Self(reads | writes | if has_tcp_ended { Self::TCP_ENDED } else { 0 })
+    }
+
+    #[inline]
+    fn has(self, flag: u8) -> bool {
+        self.0 & flag != 0
+    }
+}
+
+/// Counters that move whenever kernel TCP would wake an edge-triggered waiter.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Edges {
+    pub input: u64,
+    pub output: u32,
+}
+
+/// What a waiter remembers between looks, so that spinning makes no system call.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Look {
+    /// The session's changes when the kernel was last asked, and its answer.
+    kernel: Option<(u32, i16)>,
+}
+
+#[derive(Default)]
+pub struct Timeout(AtomicU64);
+
+impl Timeout {
+    pub fn get(&self) -> Option<Duration> {
+        Some(Duration::from_micros(self.0.load(Relaxed))).filter(|timeout| !timeout.is_zero())
+    }
+}
+
+/// A socket's time with one pipe. While it looks for a peer, an unconnected segment stands in.
+pub struct Session {
+    pub(super) pipe: Pipe,
+    view: AtomicU8,
+    /// The far side's version that the state machine has acted on.
+    pub(super) seen_version: AtomicU64,
+    /// Moves with the view and with each event on the TCP socket.
+    changes: AtomicU32,
+    pub(super) tcp_input_edges: AtomicU32,
+    /// Moves when a write finds no room, and when TCP says that it has some again.
+    pub(super) output_edges: AtomicU32,
+    taken_slots: AtomicU8,
+    nonblocking: AtomicBool,
+    pub timeouts: Both<Timeout>,
+}
+
+impl Session {
+    pub(super) fn new(pipe: Pipe, socket: BorrowedFd) -> Self {
+        let session = Self {
+            pipe,
+            view: AtomicU8::new(View::new(ReadFrom::Tcp, WriteTo::Tcp, false).0),
+            seen_version: AtomicU64::new(0),
+            changes: AtomicU32::new(0),
+            tcp_input_edges: AtomicU32::new(0),
+            output_edges: AtomicU32::new(0),
+            taken_slots: AtomicU8::new(0),
+            nonblocking: AtomicBool::new(false),
+            timeouts: Both::default(),
+        };
+        session.read_options(socket);
+        session
+    }
+
+    pub(super) fn read_options(&self, socket: BorrowedFd) {
+        let flags = rustix::fs::fcntl_getfl(socket);
+        self.nonblocking.store(
+            flags.is_ok_and(|flags| flags.contains(rustix::fs::OFlags::NONBLOCK)),
+            Relaxed,
+        );
+        for (direction, name) in [
+            (Direction::Out, libc::SO_SNDTIMEO),
+            (Direction::In, libc::SO_RCVTIMEO),
+        ] {
+            let [seconds, micros] =
+                tcp::option::<[u64; 2]>(socket, libc::SOL_SOCKET, name).unwrap_or_default();
+            self.timeouts[direction].0.store(
+                seconds.saturating_mul(1_000_000).saturating_add(micros),
+                Relaxed,
+            );
+        }
+    }
+
+    #[inline]
+    pub fn end(&self) -> &End {
+        self.pipe.end()
+    }
+
+    #[inline]
+    pub fn is_on_rdma(&self) -> bool {
+        matches!(self.pipe, Pipe::Mirrored { .. })
+    }
+
+    #[inline]
+    pub fn is_nonblocking(&self) -> bool {
+        self.nonblocking.load(Relaxed)
+    }
+
+    #[inline]
+    fn view(&self) -> View {
+        View(self.view.load(Acquire))
+    }
+
+    /// The socket is plain again, or has another session.
+    #[inline]
+    pub fn is_over(&self) -> bool {
+        self.view() == View::OVER
+    }
+
+    /// Whether the far side has said something that the state machine has not seen.
+    #[inline]
+    pub(super) fn is_stale(&self) -> bool {
+        self.end().far_version() != self.seen_version.load(Relaxed)
+    }
+
+    pub fn has_input(&self) -> bool {
+        self.view().has(View::READS_RING) && self.end().has_news()
+    }
+
+    /// Whether an empty ring means no more than that the peer has not written yet.
+    #[inline]
+    pub(super) fn is_reading_steadily(&self) -> bool {
+        !self.view().has(View::TCP_ENDED) && !self.is_stale() && !self.end().is_incoming_frozen()
+    }
+
+    #[inline]
+    pub fn changes(&self) -> u32 {
+        self.changes.load(Acquire)
+    }
+
+    pub(super) fn show(&self, view: View) {
+        if self.view.swap(view.0, SeqCst) != view.0 {
+            self.announce();
+        }
+    }
+
+    pub(super) fn finish(&self) {
+        self.show(View::OVER);
+    }
+
+    /// Makes every waiter look again.
+    pub(super) fn announce(&self) {
+        self.changes.fetch_add(1, SeqCst);
+        self.end().doorbell().ring(Interest::ALL);
+    }
+
+    /// A write found no room. Epoll sets that had no cause to wait for room now have one.
+    #[cold]
+    pub(super) fn note_full(&self) {
+        self.output_edges.fetch_add(1, SeqCst);
+        self.end().doorbell().ring(Interest::FULL);
+    }
+
+    /// Tells waiters for `poll` events from what the doorbell should ring for.
+    #[inline]
+    pub fn interest(events: i16) -> Interest {
+        Interest::NONE
+            .with(Interest::DATA, events & READABLE != 0)
+            .with(Interest::ROOM, events & WRITABLE != 0)
+    }
+
+    /// The `poll` events among `wanted` that kernel TCP would report.
+    #[inline]
+    pub fn events(&self, socket: BorrowedFd, wanted: i16, look: &mut Look) -> i16 {
+        let changes = self.changes();
+        let (view, end) = (self.view(), self.end());
+        let mut events = 0;
+        let mut from_kernel = if view.has(View::TCP_ENDED) {
+            POLLRDHUP | ALWAYS_REPORTED
+        } else {
+            0
+        };
+        if view.has(View::READS_RING) && view.has(View::TCP_ENDED) {
+            // The ring's last bytes, or else TCP's end.
+            events |= READABLE;
+        } else if view.has(View::READS_TCP) {
+            from_kernel |= READABLE | POLLPRI | POLLRDHUP;
+        } else if view.has(View::READS_RING)
+            && wanted & (READABLE | POLLRDHUP) != 0
+            && end.has_news()
+        {
+            // A frozen ring's bytes come again on TCP.
+            if !end.is_incoming_frozen() {
+                events |= READABLE;
+            } else if !self.is_on_rdma() {
+                from_kernel |= READABLE | POLLRDHUP;
+            }
+        }
+        if view.has(View::WRITES_TCP) {
+            from_kernel |= WRITABLE;
+        } else if view.has(View::WRITES_RING) && wanted & WRITABLE != 0 && end.has_room() {
+            events |= WRITABLE;
+        }
+        if from_kernel & (wanted | ALWAYS_REPORTED) != 0 {
+            if look.kernel.is_none_or(|(seen, _)| seen != changes) {
+                look.kernel = Some((changes, tcp::events(socket)));
+            }
+            events |= look.kernel.map_or(0, |(_, answer)| answer) & (from_kernel | ALWAYS_REPORTED);
+        }
+        events & (wanted | ALWAYS_REPORTED)
+    }
+
+    #[inline]
+    pub fn edges(&self) -> Edges {
+        let (view, end) = (self.view(), self.end());
+        // Bytes count once they can be read. Reads move to TCP at the same moment as an edge that
+        // the service thread may not have seen yet, so the move counts as one.
+        let in_ring = view.has(View::READS_RING) && !end.is_incoming_frozen();
+        let ring = if in_ring {
+            end.arrived()
+        } else {
+            u64::from(view.0 & View::READS_TCP) << 62
+        };
+        Edges {
+            input: ring.wrapping_add(self.tcp_input_edges.load(Acquire).into()),
+            output: self.output_edges.load(Acquire),
+        }
+    }
+
+    /// A place in the doorbell for a waiter's ticket, unless too many wait at once.
+    pub fn take_slot(&self) -> Option<Slot> {
+        let free =
+            |taken: u8| Some(taken.trailing_ones() as u8).filter(|&slot| slot < Slot::FOR_TICKETS);
+        let taken = self
+            .taken_slots
+            .fetch_update(AcqRel, Relaxed, |taken| Some(taken | 1 << free(taken)?))
+            .ok()?;
+        free(taken).map(Slot)
+    }
+
+    pub fn give_back(&self, slot: Slot) {
+        self.end().doorbell().disarm(slot);
+        self.taken_slots.fetch_and(!(1 << slot.0), AcqRel);
+    }
+}

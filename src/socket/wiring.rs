@@ -1,0 +1,239 @@
+//! Connects the state machine to the real socket and pipe.
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, recv};
+
+use super::replay::{self, Guard};
+use super::writing::Writer;
+use super::{Both, Direction, Session, Socket};
+use crate::report::Reason;
+use crate::stream::{FRAME_SIZE, Io, Status, TcpBroken, TcpState};
+use crate::sys::sync::lock;
+use crate::sys::tcp::{self, Phase};
+use crate::transport::ring::Producer;
+
+/// What the wiring keeps from one step to the next.
+#[derive(Default)]
+pub(super) struct Books {
+    pub tcp: TcpState,
+    /// TCP may have bytes that no step has looked at.
+    pub has_tcp_news: bool,
+    pub guard: Guard,
+    /// The ring's producer, from when writes stop until the replay ends.
+    pub stopped: Option<Producer>,
+    /// The outgoing ring's bytes that the pipe delivered, once the rest are replayed.
+    pub delivered: Option<u64>,
+    /// The program's I/O was found to go past the hooks.
+    pub pin: Option<Reason>,
+}
+
+pub(super) struct Wiring<'a> {
+    pub socket: &'a Socket,
+    pub session: &'a Arc<Session>,
+    pub fd: BorrowedFd<'a>,
+    pub books: &'a mut Books,
+    pub uncounted: &'a mut Both<u64>,
+    /// No epoll set leaves the socket to the kernel.
+    pub are_sets_ours: bool,
+    /// The stream is to switch before it has shown how it is used.
+    pub is_eager: bool,
+}
+
+impl Wiring<'_> {
+    /// A direction's position, if no thread is in the kernel and the hooks saw all of its bytes.
+    fn accounted_position(&mut self, direction: Direction) -> Option<u64> {
+        if !self.are_sets_ours
+            || self.books.pin.is_some()
+            || self.socket.parked[direction].load(SeqCst) != 0
+        {
+            return None;
+        }
+        let positions = tcp::positions(self.fd).ok()?;
+        let position = match (direction, positions.phase) {
+            (Direction::Out, Phase::Established | Phase::ReadClosed) => positions.written,
+            (Direction::In, Phase::Established | Phase::WriteClosed | Phase::ReadClosed) => {
+                positions.consumed
+            }
+            _ => return None,
+        };
+        if position
+            != self.socket.tcp_bytes[direction]
+                .load(SeqCst)
+                .wrapping_add(self.uncounted[direction])
+        {
+            self.books.pin = Some(Reason::IoPastLibc);
+            return None;
+        }
+        Some(position)
+    }
+
+    fn account(&mut self, direction: Direction, bytes: usize) {
+        self.uncounted[direction] = self.uncounted[direction].wrapping_add(bytes as u64);
+    }
+
+    fn send(&mut self, bytes: &[u8]) -> Result<usize, TcpBroken> {
+        match replay::send_now(self.fd, bytes) {
+            Ok(sent) => {
+                self.account(Direction::Out, sent);
+                replay::push(self.fd);
+                Ok(sent)
+            }
+            Err(error) => {
+                if error != Errno::PIPE {
+                    self.socket.keep_error(error);
+                }
+                Err(TcpBroken)
+            }
+        }
+    }
+
+    /// A read of an empty queue would take the error that the program is owed.
+    fn receive(&self, buffer: &mut [u8], flags: RecvFlags) -> usize {
+        if rustix::io::ioctl_fionread(self.fd).unwrap_or(0) == 0 {
+            return 0;
+        }
+        recv(self.fd, buffer, flags | RecvFlags::DONTWAIT).map_or(0, |(length, _)| length)
+    }
+}
+
+impl Io for Wiring<'_> {
+    fn peer_status(&mut self) -> Status {
+        self.session.end().far_status()
+    }
+
+    fn publish(&mut self, status: Status) {
+        self.session.end().publish_status(status);
+        self.session
+            .pipe
+            .with_carrier(|carrier| carrier.status_changed());
+    }
+
+    fn has_hung_up(&mut self) -> bool {
+        self.session.is_on_rdma() && self.session.end().has_far_side_hung_up()
+    }
+
+    fn tcp_state(&mut self) -> TcpState {
+        self.books.tcp
+    }
+
+    fn switch_writes(&mut self) -> Option<u64> {
+        let written = self.accounted_position(Direction::Out)?;
+        replay::push(self.fd);
+        *lock(&self.socket.writer.0) =
+            Some(Writer::new(self.session, replay::early_window(self.fd)));
+        Some(written)
+    }
+
+    fn widen_window(&mut self) {
+        self.socket.set_window(replay::full_window(self.fd));
+        self.session.announce();
+    }
+
+    fn release(&mut self) {
+        self.session.pipe.with_carrier(|carrier| carrier.release());
+    }
+
+    fn stop_writes(&mut self) -> u64 {
+        self.books.stopped = lock(&self.socket.writer.0)
+            .take()
+            .map(Writer::into_producer);
+        let head = self.books.stopped.as_ref().map_or(0, Producer::head);
+        if head != self.session.end().acknowledged() {
+            self.books.guard.raise(self.fd);
+        }
+        head
+    }
+
+    fn freeze_outgoing(&mut self) -> u64 {
+        self.session.end().freeze_outgoing()
+    }
+
+    fn send_frame(&mut self, frame: [u8; FRAME_SIZE]) -> Result<(), TcpBroken> {
+        if self.send(&frame)? < FRAME_SIZE {
+            tcp::reset(self.fd);
+            return Err(TcpBroken);
+        }
+        Ok(())
+    }
+
+    fn replay(&mut self, mut at: u64) -> Result<u64, TcpBroken> {
+        loop {
+            let Some(Ok((start, length))) = self
+                .books
+                .stopped
+                .as_ref()
+                .map(|producer| producer.retained(at))
+            else {
+                // The peer asks again for bytes that it had acknowledged.
+                tcp::reset(self.fd);
+                return Err(TcpBroken);
+            };
+            if length == 0 {
+                return Ok(at);
+            }
+            // SAFETY: the stretch lies in the session's segment, and only the kernel reads it.
+            let sent = self.send(unsafe { std::slice::from_raw_parts(start, length) })?;
+            at += sent as u64;
+            if sent < length {
+                return Ok(at);
+            }
+        }
+    }
+
+    fn end_replay(&mut self, from: u64) {
+        self.books.stopped = None;
+        self.books.delivered = Some(from);
+        self.books.guard.lower(self.fd);
+    }
+
+    fn can_watch_reads(&mut self) -> bool {
+        let waits_are_ours =
+            self.is_eager || !self.session.is_nonblocking() || self.socket.are_waits_ours();
+        waits_are_ours && self.accounted_position(Direction::In).is_some()
+    }
+
+    fn tcp_consumed(&mut self) -> u64 {
+        self.socket.tcp_bytes[Direction::In]
+            .load(SeqCst)
+            .wrapping_add(self.uncounted[Direction::In])
+    }
+
+    fn peek_tcp(&mut self, front: &mut [u8; FRAME_SIZE], only_if_noticed: bool) -> usize {
+        if only_if_noticed && !std::mem::take(&mut self.books.has_tcp_news) {
+            return 0;
+        }
+        self.receive(front, RecvFlags::PEEK)
+    }
+
+    fn discard_tcp(&mut self, count: u64) -> u64 {
+        let mut scratch = [0; 16 << 10];
+        let mut left = count as usize;
+        while left > 0 {
+            let most = left.min(scratch.len());
+            match self.receive(&mut scratch[..most], RecvFlags::empty()) {
+                0 => break,
+                length => left -= length,
+            }
+        }
+        self.account(Direction::In, count as usize - left);
+        // Whatever follows has had its edge already.
+        self.books.has_tcp_news = true;
+        count - left as u64
+    }
+
+    fn has_unread(&mut self) -> bool {
+        self.session.end().arrived() != self.session.end().consumed()
+    }
+
+    fn is_incoming_frozen(&mut self) -> bool {
+        self.session.end().is_incoming_frozen()
+    }
+
+    fn freeze_incoming(&mut self) -> u64 {
+        self.session.end().freeze_incoming()
+    }
+}

@@ -1,0 +1,44 @@
+//! Which descriptors processes hold.
+
+use std::fs;
+use std::os::fd::{BorrowedFd, RawFd};
+use std::path::Path;
+
+/// The numbers that name the entries of a folder under `/proc`.
+fn numbered(folder: &Path) -> impl Iterator<Item = i32> + use<> {
+    fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+}
+
+pub fn own_descriptors() -> Vec<RawFd> {
+    numbered(Path::new("/proc/self/fd")).collect()
+}
+
+/// Whether another process that we may inspect holds the socket. `true` when there is no telling.
+pub fn is_held_elsewhere(socket: BorrowedFd) -> bool {
+    let (Ok(status), Ok(own)) = (rustix::fs::fstat(socket), fs::read_link("/proc/self")) else {
+        return true;
+    };
+    let name = format!("socket:[{}]", status.st_ino);
+    numbered(Path::new("/proc"))
+        .filter(|pid| own != Path::new(&pid.to_string()))
+        .any(|pid| {
+            let folder = Path::new("/proc").join(pid.to_string()).join("fd");
+            numbered(&folder).any(|fd| {
+                fs::read_link(folder.join(fd.to_string()))
+                    .is_ok_and(|target| target == Path::new(&name))
+            })
+        })
+}
+
+/// How many threads this process has, counting a main thread that has ended.
+pub fn thread_count() -> usize {
+    numbered(Path::new("/proc/self/task")).count()
+}
+
+pub fn is_epoll(fd: RawFd) -> bool {
+    let kind = super::contained(|| fs::read_link(format!("/proc/thread-self/fd/{fd}")));
+    kind.is_some_and(|kind| kind.is_ok_and(|kind| kind == Path::new("anon_inode:[eventpoll]")))
+}
