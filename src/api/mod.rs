@@ -2,6 +2,7 @@
 //! real call; results follow C's convention.
 
 pub mod descriptors;
+pub mod explicit;
 pub mod io;
 pub mod lifecycle;
 pub mod messages;

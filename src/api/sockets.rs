@@ -7,15 +7,12 @@ use std::os::fd::{BorrowedFd, RawFd};
 use libc::{sockaddr, socklen_t};
 use rustix::net::SocketAddrAny;
 
-use super::{descriptors, enter, lifecycle};
+use super::{descriptors, enter, explicit, lifecycle};
 use crate::config::{Policy, Role};
 use crate::report::{self, Reason};
 use crate::socket::Kind;
 use crate::socket::table::{self, SOCKETS};
 use crate::sys::{Critical, real, tcp};
-
-const AF_INET_SDP: c_int = 27;
-const AF_INET6_SDP: c_int = 28;
 
 pub(super) fn policy(role: Role, address: Option<SocketAddr>) -> Policy {
     crate::settings()
@@ -38,9 +35,8 @@ pub fn socket(
 ) -> c_int {
     let is_stream = kind & !(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC) == libc::SOCK_STREAM
         && matches!(protocol, 0 | libc::IPPROTO_TCP);
-    let (family, is_explicit) = match family {
-        AF_INET_SDP if is_stream => (libc::AF_INET, true),
-        AF_INET6_SDP if is_stream => (libc::AF_INET6, true),
+    let (family, is_explicit) = match explicit::tcp_family(family) {
+        Some(family) if is_stream => (family, true),
         _ => (family, false),
     };
     let fd = own(family);
