@@ -1,6 +1,6 @@
 //! `sdpx doctor` on real kernels. Its checks of adapters have their tests beside them.
 
-use sdpx_tests::{Command, Host, Lab};
+use sdpx_tests::{Command, Host, Lab, Process, Reason};
 use serde_json::Value;
 
 use crate::{assert_has, sdpx};
@@ -86,4 +86,31 @@ fn soft_roce_passes_and_each_fault_is_found_in_the_lab() {
     lab.a.sh("ip link set eth0 down");
     let down = Report::of(doctor);
     assert_eq!(down.checks("error"), ["port-state"]);
+}
+
+fn bench_server(host: &Host) -> Process {
+    let server = sdpx(host, "bench -s").spawn();
+    server.wait_for_text("Listening");
+    server
+}
+
+#[test]
+fn the_path_within_one_host_is_shared_memory() {
+    let host = Host::local();
+    let doctor = sdpx(&host, "doctor 127.0.0.1");
+    let unanswered = Report::of(doctor.clone());
+    assert_eq!(
+        (unanswered.code, unanswered.checks("error")),
+        (2, vec!["tcp"])
+    );
+
+    let _server = bench_server(&host);
+    let healthy = Report::of(doctor.clone());
+    assert_eq!(
+        (healthy.code, healthy.checks("ok")),
+        (0, vec!["tcp", "route", "shm", "data"])
+    );
+    let forbidden = Report::of(doctor.env("SDPX_TRANSPORTS", "tcp"));
+    assert_eq!(forbidden.checks("error"), ["shm"]);
+    assert_has(&forbidden.text(), &Reason::Settings.to_string());
 }

@@ -4,6 +4,9 @@ mod doctor;
 mod explain;
 mod install;
 mod run;
+mod settings;
+mod sockets;
+mod streams;
 
 use std::path::PathBuf;
 
