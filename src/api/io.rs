@@ -167,7 +167,7 @@ pub fn receive<'a>(
         drop(critical);
         return own();
     };
-    socket.claim();
+    socket.claim(Direction::In);
     let (whole, mut done) = (buffers, 0);
     if socket.is_engaged() {
         real::pthread_testcancel();
@@ -288,7 +288,7 @@ fn write(
     flags: c_int,
     own: impl FnOnce() -> isize,
 ) -> Result<usize, Errno> {
-    socket.claim();
+    socket.claim(Direction::Out);
     let mut done = 0;
     if socket.is_engaged() {
         real::pthread_testcancel();

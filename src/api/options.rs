@@ -97,7 +97,7 @@ pub unsafe fn set(
     // SAFETY: the caller's promise.
     let number = (!value.is_null() && length as usize >= size_of::<c_int>())
         .then(|| unsafe { value.cast::<c_int>().read_unaligned() });
-    socket.claim();
+    socket.recall();
     let result = match (level, name, number) {
         (SOL_SDPX, SDPX_TRANSPORT, Some(0)) => {
             socket.return_now(Reason::Requested);
@@ -166,7 +166,7 @@ pub unsafe fn get(
         (SOL_SDPX, SDPX_RECEIVE_TRANSPORT) => answer(transport(Direction::In)),
         (SOL_SDPX, _) => Err(Errno::NOPROTOOPT),
         (_, libc::SO_LINGER) => {
-            socket.claim();
+            socket.recall();
             socket
                 .with_own_linger(|| real::checked(own))
                 .unwrap_or(Err(Errno::CONNRESET))
@@ -196,7 +196,7 @@ fn set_mode(fd: RawFd, wants_signals: bool, own: impl FnOnce() -> c_int) -> c_in
         socket.hand_over_from_vfork_child();
         return own();
     }
-    socket.claim();
+    socket.recall();
     if wants_signals {
         socket.pin(Reason::KernelOnlyCall("O_ASYNC"));
     }
@@ -219,7 +219,7 @@ pub unsafe fn ioctl(
         libc::FIOASYNC => set_mode(fd, true, own),
         libc::FIONREAD if !argument.is_null() => {
             let unread = enter(fd).and_then(|(_critical, socket)| {
-                socket.claim();
+                socket.claim(Direction::In);
                 socket.unread()
             });
             // SAFETY: the caller's promise.

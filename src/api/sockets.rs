@@ -110,7 +110,7 @@ pub unsafe fn connect(
     let Some((critical, socket)) = enter(fd) else {
         return own();
     };
-    socket.claim();
+    socket.recall();
     let is_readable = !address.is_null()
         && (2..=size_of::<libc::sockaddr_storage>()).contains(&(length as usize));
     // SAFETY: the caller's promise.

@@ -1,7 +1,6 @@
 //! `shutdown`, `close`, and handing a socket back to the kernel.
 
 use std::os::fd::{BorrowedFd, RawFd};
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::control::Control;
@@ -74,7 +73,7 @@ impl Control {
         };
         let end = engagement.session.end();
         // Another holder may still read them; the peer's replay then meets an open socket.
-        let is_sole_holder = self.custody.is_none() && !self.may_be_held_elsewhere;
+        let is_sole_holder = !socket.is_shared() && !self.may_be_held_elsewhere;
         self.closing.must_reset = is_sole_holder && end.arrived() != end.consumed();
     }
 
@@ -114,7 +113,6 @@ impl Control {
             replay::reset_on_close(fd);
         }
         self.report(socket);
-        self.custody.iter().for_each(|custody| custody.release());
     }
 
     /// Ends a return that the peer has not answered.
@@ -211,7 +209,6 @@ pub fn part_from_all(is_exit: bool) {
                 control.force_return(socket);
             }
             control.part(socket);
-            socket.must_claim.store(control.custody.is_some(), Relaxed);
         });
     }
 }
@@ -245,7 +242,7 @@ impl Socket {
 
     /// Returns the stream to TCP for good, before a call that only the kernel can serve.
     pub fn pin(&'static self, reason: Reason) {
-        self.claim();
+        self.keep_on_tcp_everywhere();
         self.update(|control| control.pin(reason));
         settle(&[self]);
     }
@@ -255,9 +252,14 @@ impl Socket {
         self.update(|control| control.pin(reason));
     }
 
+    fn keep_on_tcp_everywhere(&'static self) {
+        self.custody.cell().into_iter().for_each(|cell| cell.pin());
+        self.recall();
+    }
+
     /// Returns the stream to TCP for now.
     pub fn return_now(&'static self, reason: Reason) {
-        self.claim();
+        self.recall();
         self.update(|control| control.leave(Some(reason)));
         settle(&[self]);
     }
@@ -267,9 +269,7 @@ impl Socket {
         if !matches!(self.kind(), Kind::Stream(..) | Kind::Unconnected) {
             return;
         }
-        if lock(&self.control).custody.is_some() {
-            return self.claim_after_fork(true);
-        }
+        self.keep_on_tcp_everywhere();
         self.update(|control| {
             control.may_be_held_elsewhere = true;
             control.leave(Some(Reason::HandedOver));
@@ -286,7 +286,10 @@ impl Socket {
             engagement.service.look_at(self.index);
         }
         drop(control);
-        self.contest_custody();
+        if let Some(cell) = self.custody.cell() {
+            cell.pin();
+            cell.recall();
+        }
         if !wait_until(HANDOVER_PATIENCE, || !self.is_engaged()) {
             lock(&self.control)
                 .engagement
@@ -303,8 +306,11 @@ impl Socket {
 
     /// `shutdown`. Says whether the kernel's own call should follow now.
     pub fn shut_down(&'static self, reads: bool, writes: bool) -> bool {
-        self.claim();
+        if reads {
+            self.keep_on_tcp_everywhere();
+        }
         if writes {
+            self.claim(Direction::Out);
             self.let_peer_drain(Instant::now() + Self::LONGEST_GRACE);
         }
         let is_deferred = self.update(|control| {
@@ -343,7 +349,7 @@ impl Socket {
         let mut control = lock(&self.control);
         let is_last = control.fds == [fd];
         let is_simple =
-            control.engagement.is_none() && !control.courtship.is_on() && control.custody.is_none();
+            control.engagement.is_none() && !control.courtship.is_on() && !self.is_shared();
         if is_last && is_simple && control.registrations.is_empty() && !crate::report::wanted() {
             control.fds.clear();
             drop(control);

@@ -6,7 +6,6 @@ use std::time::Instant;
 
 use super::closing::Closing;
 use super::courtship::Courtship;
-use super::custody::Custody;
 use super::engagement::Engagement;
 use super::{Both, Direction, Socket, table};
 use crate::config::{Policy, Role};
@@ -70,7 +69,6 @@ pub(super) struct Control {
     pub reason: Option<Reason>,
     /// Another program was given the socket, and may still have it.
     pub may_be_held_elsewhere: bool,
-    pub custody: Option<Custody>,
     pub courtship: Courtship,
     pub engagement: Option<Engagement>,
     pub closing: Closing,
@@ -166,7 +164,7 @@ impl Control {
 
     /// Writes the stream's line in the report, and starts the counts afresh.
     pub fn report(&mut self, socket: &Socket) {
-        if !report::wanted() || socket.must_claim.load(Relaxed) {
+        if !report::wanted() {
             return;
         }
         if let Some(record) = self.record(socket) {
@@ -185,17 +183,13 @@ impl Control {
     }
 
     /// Takes whatever the kernel has counted so far as accounted for.
-    pub fn rebase(&mut self, socket: &Socket) {
+    pub fn rebase(&mut self, socket: &Socket, direction: Direction) {
         let Some(Ok(positions)) = self.fd().map(tcp::positions) else {
             return;
         };
-        for (direction, position) in [
-            (Direction::Out, positions.written),
-            (Direction::In, positions.consumed),
-        ] {
-            self.uncounted[direction] =
-                position.wrapping_sub(socket.tcp_bytes[direction].load(Relaxed));
-        }
+        let position = Both([positions.written, positions.consumed])[direction];
+        self.uncounted[direction] =
+            position.wrapping_sub(socket.tcp_bytes[direction].load(Relaxed));
     }
 }
 
@@ -273,8 +267,7 @@ impl Socket {
 
     /// Whether another process has the socket too, so that it could come back under a new number.
     pub fn may_have_twin(&self) -> bool {
-        let control = lock(&self.control);
-        control.may_be_held_elsewhere || control.custody.is_some()
+        self.is_shared() || lock(&self.control).may_be_held_elsewhere
     }
 
     pub fn add_descriptor(&self, fd: RawFd) {

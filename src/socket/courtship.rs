@@ -24,8 +24,10 @@ const CALLING: Duration = Duration::from_secs(1);
 const EAGER_PATIENCE: Duration = Duration::from_millis(500);
 /// How long writes wait once the peer has shown itself, or where TCP is not allowed.
 const LONG_PATIENCE: Duration = Duration::from_secs(5);
-/// The first pause before another try. It doubles up to the longest, against flapping.
-const FIRST_PAUSE: Duration = Duration::from_millis(250);
+/// The first pause before another try. It grows up to the longest, against flapping.
+const FIRST_PAUSE: Duration = Duration::from_millis(4);
+/// The least pause after a return that kept the program waiting.
+const PAUSE_AFTER_STALL: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(16);
 /// A writer this far into a stream is held back once its peer has shown itself.
 const BULK: u64 = 256 << 10;
@@ -81,7 +83,7 @@ impl Courtship {
     }
 
     fn back_off(&mut self, now: Instant) {
-        self.pause = (self.pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
+        self.pause = (self.pause * 4).clamp(FIRST_PAUSE, LONGEST_PAUSE);
         self.not_before = Some(now + self.pause);
     }
 
@@ -89,6 +91,9 @@ impl Courtship {
         (self.is_first, self.is_eager) = (false, false);
         if length > LONGEST_PAUSE {
             self.pause = Duration::ZERO;
+        }
+        if matches!(reason, Some(Reason::ReaderStalled | Reason::LinkFailed)) {
+            self.pause = self.pause.max(PAUSE_AFTER_STALL / 4);
         }
         if !matches!(
             reason,
@@ -152,7 +157,8 @@ impl Control {
         else {
             return None;
         };
-        let phase = tcp::positions(fd).map_or(Phase::Over, |positions| positions.phase);
+        let positions = tcp::positions(fd).ok();
+        let phase = positions.map_or(Phase::Over, |positions| positions.phase);
         if phase == Phase::Connecting && self.engagement.is_some() {
             return None;
         }
@@ -177,6 +183,20 @@ impl Control {
         } else if !self.courtship.is_eager && is_nonblocking && has_read && !socket.are_waits_ours()
         {
             self.give_up(socket, Reason::WaitsPastLibc, now);
+            return None;
+        }
+        // Where processes split the directions, the one with the busier direction gets the pipe.
+        let busier = if positions.is_some_and(|at| at.consumed > at.written) {
+            Direction::In
+        } else {
+            Direction::Out
+        };
+        if socket
+            .custody
+            .cell()
+            .is_some_and(|cell| cell.is_pinned() || cell.is_anothers(busier))
+        {
+            self.give_up(socket, Reason::SharedByProcesses, now);
             return None;
         }
         let held_until = self
@@ -327,7 +347,9 @@ impl Socket {
     pub fn note_inherited(&self) {
         let mut control = lock(&self.control);
         control.may_be_held_elsewhere = true;
-        control.rebase(self);
+        Direction::BOTH
+            .into_iter()
+            .for_each(|direction| control.rebase(self, direction));
         control.closing.was_reported = true;
         control.endpoints();
     }

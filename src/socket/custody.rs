@@ -1,10 +1,11 @@
-//! Which process may take a socket off TCP, once `fork` has given it to several.
+//! Sockets that `fork` has given to several processes.
 //!
-//! The first to use it may. When a second one uses it, the first returns it to TCP, for good. A
-//! holder that never touches the socket costs nothing.
+//! One of them at a time may take a socket off TCP, and only in the directions that it used last.
+//! When another uses such a direction, it recalls the socket and waits until it is back. A holder
+//! that never touches the socket costs nothing.
 
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, Ordering::*};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -12,23 +13,112 @@ use rustix::io::Errno;
 use rustix::mm::{self, MapFlags, ProtFlags};
 use rustix::thread::futex;
 
-use super::Socket;
 use super::closing::HANDOVER_PATIENCE;
+use super::{Both, Direction, Socket};
 use crate::report::Reason;
 use crate::sys::PerProcess;
+use crate::sys::per_process::identity;
 use crate::sys::sync::lock;
 use crate::transport::bell::Ticket;
 
-const CONTESTED: u32 = 1 << 31;
-const ENGAGED: u32 = 1 << 30;
-const USER: u32 = ENGAGED - 1;
-
-#[repr(C)]
-struct Cell {
-    /// The user's identity and the two flags.
-    state: AtomicU32,
-    /// Rings the user's service thread while the socket is engaged.
+/// What the holders of one socket share. All zeroes at first.
+pub(super) struct Cell {
+    /// The process that has a session, or 0.
+    owner: AtomicU32,
+    /// Rings the owner's service thread.
     ticket: AtomicU64,
+    is_recalled: AtomicBool,
+    /// No holder may ever take the socket off TCP again.
+    is_pinned: AtomicBool,
+    /// The directions that the owner's session may switch.
+    is_taken: Both<AtomicBool>,
+    last_user: Both<AtomicU32>,
+    /// Threads of any holder inside a kernel call.
+    pub parked: Both<AtomicU32>,
+}
+
+impl Cell {
+    /// Whether the owner must return the socket.
+    pub fn is_recalled(&self) -> bool {
+        self.is_recalled.load(SeqCst) || self.is_pinned()
+    }
+
+    pub fn is_pinned(&self) -> bool {
+        self.is_pinned.load(SeqCst)
+    }
+
+    pub fn pin(&self) {
+        self.is_pinned.store(true, SeqCst);
+    }
+
+    /// Whether another process used the direction last.
+    pub fn is_anothers(&self, direction: Direction) -> bool {
+        ![0, identity()].contains(&self.last_user[direction].load(SeqCst))
+    }
+
+    fn foreign_owner(&self) -> Option<u32> {
+        Some(self.owner.load(SeqCst)).filter(|owner| ![0, identity()].contains(owner))
+    }
+
+    #[inline]
+    pub fn is_taken_elsewhere(&self, direction: Direction) -> bool {
+        self.is_taken[direction].load(SeqCst) && self.foreign_owner().is_some()
+    }
+
+    /// Becomes the owner, and says which directions it may switch. With `takes_all`, all of them.
+    pub fn engage(&self, ticket: Ticket, takes_all: bool) -> Option<Both<bool>> {
+        if self
+            .owner
+            .compare_exchange(0, identity(), SeqCst, SeqCst)
+            .is_err_and(|owner| owner != identity())
+        {
+            return None;
+        }
+        self.ticket.store(ticket.0, SeqCst);
+        Some(Both(Direction::BOTH.map(|direction| {
+            let is_ours = takes_all || !self.is_anothers(direction);
+            // Pairs with `Socket::park`: a thread either sees this or is seen to be parked.
+            self.is_taken[direction].store(is_ours, SeqCst);
+            is_ours
+        })))
+    }
+
+    pub fn disengage(&self) {
+        if self.owner.load(SeqCst) == identity() {
+            self.clear();
+        }
+    }
+
+    fn clear(&self) {
+        self.is_taken
+            .0
+            .iter()
+            .for_each(|is_taken| is_taken.store(false, SeqCst));
+        self.ticket.store(0, SeqCst);
+        let was_recalled = self.is_recalled.swap(false, SeqCst);
+        self.owner.store(0, SeqCst);
+        if was_recalled {
+            let _ = futex::wake(&self.owner, futex::Flags::empty(), i32::MAX as u32);
+        }
+    }
+
+    /// Waits until no other process has a session. `false` if one died or stopped with its own.
+    pub fn recall(&self) -> bool {
+        let until = Instant::now() + 2 * HANDOVER_PATIENCE;
+        while let Some(owner) = self.foreign_owner() {
+            self.is_recalled.store(true, SeqCst);
+            let ticket = self.ticket.load(SeqCst);
+            let is_lost = (ticket != 0 && !Ticket(ticket).ring()) || Instant::now() >= until;
+            if is_lost && self.owner.load(SeqCst) == owner {
+                self.pin();
+                self.clear();
+                return false;
+            }
+            let pause = Duration::from_millis(20).try_into().ok();
+            let _ = futex::wait(&self.owner, futex::Flags::empty(), owner, pause.as_ref());
+        }
+        true
+    }
 }
 
 /// Cells in memory that children share. Each fork makes a sheet for the sockets that have no cell.
@@ -44,185 +134,165 @@ unsafe impl Sync for Sheet {}
 
 impl Sheet {
     pub fn new(count: usize) -> Result<Arc<Self>, Errno> {
-        let access = ProtFlags::READ | ProtFlags::WRITE;
+        let (size, access) = (
+            count * size_of::<Cell>(),
+            ProtFlags::READ | ProtFlags::WRITE,
+        );
         // SAFETY: a new mapping at an address of the kernel's choice.
-        let address = unsafe {
-            mm::mmap_anonymous(
-                std::ptr::null_mut(),
-                count * size_of::<Cell>(),
-                access,
-                MapFlags::SHARED,
-            )
-        }?;
-        Ok(Arc::new(Self {
-            cells: NonNull::new(address.cast()).ok_or(Errno::NOMEM)?,
-            count,
-        }))
-    }
-
-    pub fn custodies(self: &Arc<Self>) -> impl Iterator<Item = Custody> {
-        (0..self.count).map(|index| Custody {
-            sheet: Arc::clone(self),
-            index,
-        })
+        let address =
+            unsafe { mm::mmap_anonymous(std::ptr::null_mut(), size, access, MapFlags::SHARED) }?;
+        let cells = NonNull::new(address.cast()).ok_or(Errno::NOMEM)?;
+        Ok(Arc::new(Self { cells, count }))
     }
 }
 
 impl Drop for Sheet {
     fn drop(&mut self) {
-        // SAFETY: every `Custody` holds the sheet, so none is left.
+        // SAFETY: whoever can reach a cell holds the sheet.
         let _ = unsafe { mm::munmap(self.cells.as_ptr().cast(), self.count * size_of::<Cell>()) };
     }
 }
 
-#[derive(Clone)]
+/// A socket's way to its cell.
+#[derive(Default)]
 pub(super) struct Custody {
-    sheet: Arc<Sheet>,
-    index: usize,
-}
-
-/// What a process learns when it says that it uses a socket.
-enum Claim {
-    Granted,
-    /// Another process uses it too, and it is on TCP.
-    Shared,
-    /// The process that took it off TCP has not brought it back.
-    Lost,
+    cell: AtomicPtr<Cell>,
+    /// Keeps the cell until the socket is reused, which waits for its parked threads.
+    sheet: Mutex<Option<Arc<Sheet>>>,
+    /// The cell counts one thread for all that were parked before it was made.
+    counts_earlier_threads: Both<AtomicBool>,
 }
 
 impl Custody {
-    fn cell(&self) -> &Cell {
-        // SAFETY: the index is within the sheet, whose zeroed memory is valid cells.
-        unsafe { self.sheet.cells.add(self.index).as_ref() }
+    #[inline]
+    pub fn cell(&self) -> Option<&Cell> {
+        // SAFETY: the pointer is null or leads into the sheet that we keep.
+        unsafe { self.cell.load(SeqCst).as_ref() }
     }
 
-    pub fn is_contested(&self) -> bool {
-        self.cell().state.load(SeqCst) & CONTESTED != 0
-    }
-
-    /// Becomes the user, unless there is another.
-    pub fn try_claim(&self) -> bool {
-        let me = crate::sys::per_process::identity() & USER;
-        let claim = |state: u32| {
-            (state & CONTESTED == 0 && [0, me].contains(&(state & USER))).then_some(state | me)
-        };
-        self.cell()
-            .state
-            .fetch_update(SeqCst, SeqCst, claim)
-            .is_ok()
-    }
-
-    /// Whether this process may take the socket off TCP.
-    pub fn engage(&self, ticket: Ticket) -> bool {
-        if !self.try_claim() {
-            return false;
+    pub fn reset(&self) {
+        if !self.cell.swap(std::ptr::null_mut(), SeqCst).is_null() {
+            *lock(&self.sheet) = None;
         }
-        self.cell().ticket.store(ticket.0, SeqCst);
-        self.cell().state.fetch_or(ENGAGED, SeqCst) & CONTESTED == 0
     }
 
-    fn clear_own(&self, bits: u32) -> Result<u32, u32> {
-        let me = crate::sys::per_process::identity() & USER;
-        self.cell().state.fetch_update(SeqCst, SeqCst, |state| {
-            (state & USER == me).then_some(state & !bits)
-        })
-    }
-
-    pub fn disengage(&self) {
-        if self
-            .clear_own(ENGAGED)
-            .is_ok_and(|state| state & CONTESTED != 0)
+    /// No thread of this process is parked in the direction any more.
+    #[inline]
+    pub fn uncount_earlier_threads(&self, direction: Direction) {
+        if let Some(cell) = self.cell()
+            && self.counts_earlier_threads[direction].swap(false, SeqCst)
         {
-            let _ = futex::wake(&self.cell().state, futex::Flags::empty(), i32::MAX as u32);
+            cell.parked[direction].fetch_sub(1, SeqCst);
         }
     }
 
-    /// This process has done with the socket, so another may become its user.
-    pub fn release(&self) {
-        let _ = self.clear_own(USER);
-    }
-
-    /// Keeps the socket on TCP for good, and waits until it is there.
-    fn contest(&self) -> Claim {
-        let (cell, until) = (self.cell(), Instant::now() + 2 * HANDOVER_PATIENCE);
-        cell.state.fetch_or(CONTESTED, SeqCst);
-        loop {
-            let state = cell.state.load(SeqCst);
-            if state & ENGAGED == 0 {
-                return Claim::Shared;
-            }
-            let is_alive = Ticket(cell.ticket.load(SeqCst)).ring();
-            if (!is_alive || Instant::now() >= until)
-                && cell.state.fetch_and(!ENGAGED, SeqCst) & ENGAGED != 0
-            {
-                return Claim::Lost;
-            }
-            let pause = Duration::from_millis(20).try_into().ok();
-            let _ = futex::wait(&cell.state, futex::Flags::empty(), state, pause.as_ref());
-        }
+    pub fn after_fork_in_child(&self) {
+        self.counts_earlier_threads
+            .0
+            .iter()
+            .for_each(|counts| counts.store(false, Relaxed));
     }
 }
 
-/// What a sandboxed process has claimed and no longer follows. A child's copies are not its own.
-static SANDBOXED: PerProcess<Mutex<Vec<Custody>>> = PerProcess::new();
+type KeptCell = (Arc<Sheet>, &'static Cell);
+
+/// The sockets that a sandboxed process uses unseen. A child's copies are not its own.
+static SANDBOXED: PerProcess<Mutex<Vec<KeptCell>>> = PerProcess::new();
 
 /// The process is ending. Makes no system call.
 pub fn release_sandboxed_custody() {
-    if let Some(Ok(kept)) = SANDBOXED.peek().map(Mutex::try_lock) {
-        kept.iter().for_each(Custody::release);
+    if let Some(Ok(mut kept)) = SANDBOXED.peek().map(Mutex::try_lock) {
+        for (sheet, cell) in kept.drain(..) {
+            cell.parked
+                .0
+                .iter()
+                .for_each(|threads| _ = threads.fetch_sub(1, SeqCst));
+            std::mem::forget(sheet);
+        }
     }
 }
 
 impl Socket {
-    /// The process will use the socket unseen, so no other may take it off TCP until it ends.
-    pub fn keep_custody_in_sandbox(&'static self) {
-        self.claim();
-        let mut control = lock(&self.control);
-        control.pin(Reason::Sandbox);
-        let custody = control.custody.take();
-        drop(control);
-        lock(SANDBOXED.get()).extend(custody);
+    /// The socket is about to be shared for the first time.
+    pub(super) fn take_cell(&self, sheet: &Arc<Sheet>, index: usize) {
+        assert!(index < sheet.count);
+        *lock(&self.custody.sheet) = Some(Arc::clone(sheet));
+        // SAFETY: the index is within the sheet, whose zeroed memory is valid cells.
+        let cell = unsafe { sheet.cells.add(index).as_ref() };
+        for direction in Direction::BOTH {
+            cell.parked[direction].store(1, SeqCst);
+            self.custody.counts_earlier_threads[direction].store(true, SeqCst);
+        }
+        self.custody
+            .cell
+            .store(std::ptr::from_ref(cell).cast_mut(), SeqCst);
+        for direction in Direction::BOTH
+            .into_iter()
+            .filter(|&direction| self.parked[direction].load(SeqCst) == 0)
+        {
+            self.custody.uncount_earlier_threads(direction);
+        }
     }
 
-    /// Comes before every use of the socket. The caller holds no lock.
+    /// Comes before every read, write or wait. The caller holds no lock.
     #[inline]
-    pub fn claim(&'static self) {
-        if self.must_claim.load(Acquire) {
-            self.claim_after_fork(false);
+    pub fn claim(&'static self, direction: Direction) {
+        if let Some(cell) = self.custody.cell()
+            && (cell.last_user[direction].load(Relaxed) != identity()
+                || cell.is_taken_elsewhere(direction))
+        {
+            self.take_over(cell, direction);
         }
     }
 
-    /// Keeps the socket on TCP for every holder, without a call on any descriptor.
-    pub(super) fn contest_custody(&self) {
-        let custody = lock(&self.control).custody.clone();
-        if let Some(custody) = custody {
-            custody.contest();
+    /// As [`Self::claim`], for a wait for `poll` events.
+    #[inline]
+    pub fn claim_for(&'static self, events: i16) {
+        if events & (libc::POLLIN | libc::POLLRDNORM) != 0 {
+            self.claim(Direction::In);
+        }
+        if events & (libc::POLLOUT | libc::POLLWRNORM) != 0 {
+            self.claim(Direction::Out);
         }
     }
 
-    /// With `for_good`, no holder may ever take the socket off TCP again.
+    /// Whether `fork` has ever given the socket to another process.
+    pub(super) fn is_shared(&self) -> bool {
+        self.custody.cell().is_some()
+    }
+
     #[cold]
-    pub(super) fn claim_after_fork(&'static self, for_good: bool) {
-        let Some(custody) = lock(&self.control).custody.clone() else {
-            return;
-        };
-        let claim = if !for_good && custody.try_claim() {
-            Claim::Granted
-        } else {
-            custody.contest()
-        };
-        self.update(|control| {
-            match claim {
-                Claim::Granted if self.must_claim.load(Acquire) => control.rebase(self),
-                Claim::Granted => {}
-                Claim::Shared => control.pin(if for_good {
-                    Reason::HandedOver
-                } else {
-                    Reason::SharedByProcesses
-                }),
-                Claim::Lost => control.abort(self, Reason::HolderDied),
-            }
-            self.must_claim.store(false, Release);
-        });
+    fn take_over(&'static self, cell: &Cell, direction: Direction) {
+        cell.last_user[direction].store(identity(), SeqCst);
+        if cell.is_taken_elsewhere(direction) {
+            self.recall();
+        }
+        // What others moved is no sign of I/O past the hooks.
+        let mut control = lock(&self.control);
+        if control.engagement.is_none() && self.parked[direction].load(SeqCst) == 0 {
+            control.rebase(self, direction);
+        }
+    }
+
+    /// Comes before any other use, which another process's session would not hear of.
+    #[inline]
+    pub fn recall(&'static self) {
+        if self.custody.cell().is_some_and(|cell| !cell.recall()) {
+            self.update(|control| control.abort(self, Reason::HolderDied));
+        }
+    }
+
+    /// The process will use the socket unseen, so it counts as parked until it ends.
+    pub fn keep_custody_in_sandbox(&'static self) {
+        lock(&self.control).reason = Some(Reason::Sandbox);
+        if let (Some(cell), Some(sheet)) = (self.custody.cell(), lock(&self.custody.sheet).clone())
+        {
+            cell.parked
+                .0
+                .iter()
+                .for_each(|threads| _ = threads.fetch_add(1, SeqCst));
+            lock(SANDBOXED.get()).push((sheet, cell));
+        }
+        self.recall();
     }
 }

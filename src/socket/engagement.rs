@@ -10,7 +10,7 @@ use super::reading::Reader;
 use super::service::Service;
 use super::session::View;
 use super::wiring::{Books, Wiring};
-use super::{Direction, Kind, Session, Socket, replay};
+use super::{Both, Direction, Kind, Session, Socket, replay};
 use crate::config::Policy;
 use crate::report::{ByteCounts, Reason, Transport};
 use crate::stream::{Fatal, Marks, ReadFrom, STOP_PATIENCE, Stream, TcpState, WriteTo};
@@ -253,13 +253,11 @@ impl Control {
         };
         let ticket = service.ticket(socket);
         let replaced = self.engagement.take();
-        if !self
+        let may_switch = socket
             .custody
-            .as_ref()
-            .is_none_or(|custody| custody.engage(ticket))
-        {
-            self.pin(Reason::SharedByProcesses);
-        } else if replaced.is_none() && service.watch(socket, fd).is_err() {
+            .cell()
+            .map_or(Some(Both([true; 2])), |cell| cell.engage(ticket, false));
+        if replaced.is_none() && service.watch(socket, fd).is_err() {
             self.pin(Reason::Resources);
         }
         session.end().subscribe(ticket);
@@ -286,8 +284,17 @@ impl Control {
         if self.pin.is_some() {
             engagement.leave(self.pin);
         }
-        if let (Some(stream), true) = (&mut engagement.stream, self.closing.has_shut_writes) {
-            stream.leave_sending();
+        match (may_switch, &mut engagement.stream) {
+            (None, _) => engagement.leave(Some(Reason::SharedByProcesses)),
+            (Some(may_switch), Some(stream)) => {
+                if !may_switch[Direction::Out] || self.closing.has_shut_writes {
+                    stream.leave_sending();
+                }
+                if !may_switch[Direction::In] {
+                    stream.leave_receiving();
+                }
+            }
+            (Some(_), None) => {}
         }
         self.engagement = Some(engagement);
         *lock(&socket.session) = Some(session);
@@ -304,12 +311,8 @@ impl Control {
         let Some(fd) = self.fd().filter(|_| self.engagement.is_some()) else {
             return;
         };
-        if self
-            .custody
-            .as_ref()
-            .is_some_and(|custody| custody.is_contested())
-        {
-            self.pin(Reason::SharedByProcesses);
+        if socket.custody.cell().is_some_and(|cell| cell.is_recalled()) {
+            self.leave(Some(Reason::SharedByProcesses));
         }
         if let Err(Fatal(reason)) = self.step(socket, fd, now) {
             return self.abort(socket, reason);
@@ -362,8 +365,13 @@ impl Control {
                 is_eager: self.courtship.is_eager,
             };
             stream.advance(&mut wiring, now)?;
-            if let Some(reason) = wiring.books.pin.filter(|_| self.pin.is_none()) {
-                (self.pin, engagement.hold) = (Some(reason), None);
+            if wiring.books.is_miscounted && stream.reason().is_none() {
+                // Another holder's bytes are no reason never to try again.
+                let reason = if socket.is_shared() {
+                    Reason::SharedByProcesses
+                } else {
+                    *self.pin.get_or_insert(Reason::IoPastLibc)
+                };
                 stream.leave(Some(reason));
                 stream.advance(&mut wiring, now)?;
             }
@@ -445,7 +453,14 @@ impl Control {
             self.courtship
                 .after_session(stream.reason(), now - engagement.began, now);
         }
-        self.custody.iter().for_each(|custody| custody.disengage());
+        if let Some(cell) = socket.custody.cell() {
+            if engagement.books.is_miscounted {
+                Direction::BOTH
+                    .into_iter()
+                    .for_each(|direction| self.rebase(socket, direction));
+            }
+            cell.disengage();
+        }
     }
 }
 

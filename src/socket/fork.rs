@@ -1,6 +1,6 @@
 //! Sockets across `fork`: the parent keeps its sessions, and the child starts with none.
 
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, MutexGuard};
 
 use super::control::Control;
@@ -48,7 +48,7 @@ impl ForkLocks {
     fn share_custody(&mut self) {
         let needs_cell = |locked: &&mut Locked| {
             matches!(locked.control.kind, Kind::Unconnected | Kind::Stream(..))
-                && locked.control.custody.is_none()
+                && !locked.socket.is_shared()
                 && !locked.control.fds.is_empty()
         };
         let newly_shared: Vec<_> = self.sockets.iter_mut().filter(needs_cell).collect();
@@ -61,27 +61,18 @@ impl ForkLocks {
                 .for_each(|locked| locked.control.pin(Reason::Resources));
         };
         for (
+            index,
             Locked {
                 socket, control, ..
             },
-            custody,
-        ) in newly_shared.into_iter().zip(sheet.custodies())
+        ) in newly_shared.into_iter().enumerate()
         {
-            // Pairs with `Socket::park`, which comes after the look at this flag.
-            socket.must_claim.store(true, SeqCst);
-            let is_in_use = match &control.engagement {
-                Some(engagement) => custody.engage(engagement.service.ticket(socket)),
-                None => {
-                    socket
-                        .parked
-                        .0
-                        .iter()
-                        .any(|threads| threads.load(SeqCst) != 0)
-                        && custody.try_claim()
-                }
-            };
-            socket.must_claim.store(!is_in_use, SeqCst);
-            control.custody = Some(custody);
+            socket.take_cell(&sheet, index);
+            // The child may be the one that uses it.
+            control.closing.was_reported = true;
+            if let (Some(cell), Some(engagement)) = (socket.custody.cell(), &control.engagement) {
+                cell.engage(engagement.service.ticket(socket), true);
+            }
         }
     }
 
@@ -121,7 +112,7 @@ impl ForkLocks {
                 threads.store(0, Relaxed);
             }
             socket.engaged.store(false, Relaxed);
-            socket.must_claim.store(control.custody.is_some(), Relaxed);
+            socket.custody.after_fork_in_child();
         }
     }
 }

@@ -42,6 +42,10 @@ pub enum Direction {
     In,
 }
 
+impl Direction {
+    const BOTH: [Self; 2] = [Self::Out, Self::In];
+}
+
 /// One value for each direction.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Both<T>([T; 2]);
@@ -73,8 +77,7 @@ pub struct Socket {
     /// Changes when the socket is reused.
     life: AtomicU32,
     engaged: AtomicBool,
-    /// Another process may hold the socket, and this one has yet to say that it uses it.
-    must_claim: AtomicBool,
+    custody: custody::Custody,
     /// The program has waited for the socket in `poll`, `select` or `epoll`.
     waits_seen: AtomicBool,
     /// Threads inside a kernel call on the socket, which would miss a switch.

@@ -1,5 +1,6 @@
 //! Calls that the kernel serves: counting them, and noticing when a stream is busy.
 
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use rustix::io::Errno;
@@ -20,12 +21,22 @@ pub(super) const POLLING_READS: u32 = 16;
 pub struct Parked {
     pub(super) socket: &'static Socket,
     direction: Direction,
+    /// Where other holders of the socket count the thread.
+    shared_count: Option<&'static AtomicU32>,
 }
 
 impl Parked {
     pub(super) fn new(socket: &'static Socket, direction: Direction) -> Self {
         socket.parked[direction].fetch_add(1, SeqCst);
-        Self { socket, direction }
+        let shared_count = socket.custody.cell().map(|cell| &cell.parked[direction]);
+        shared_count
+            .iter()
+            .for_each(|threads| _ = threads.fetch_add(1, SeqCst));
+        Self {
+            socket,
+            direction,
+            shared_count,
+        }
     }
 
     /// Counts the call's outcome. `moved` shows the bytes, unless the program never had them.
@@ -58,9 +69,14 @@ impl Parked {
 impl Drop for Parked {
     #[inline]
     fn drop(&mut self) {
-        if self.socket.parked[self.direction].fetch_sub(1, SeqCst) == 1 && self.socket.is_engaged()
-        {
-            self.socket.advance();
+        self.shared_count
+            .iter()
+            .for_each(|threads| _ = threads.fetch_sub(1, SeqCst));
+        if self.socket.parked[self.direction].fetch_sub(1, SeqCst) == 1 {
+            self.socket.custody.uncount_earlier_threads(self.direction);
+            if self.socket.is_engaged() {
+                self.socket.advance();
+            }
         }
     }
 }
@@ -69,11 +85,29 @@ impl Socket {
     /// Admits a thread to the kernel, unless the socket is engaged.
     #[inline]
     pub fn park(&'static self, direction: Direction) -> Option<Parked> {
-        if self.is_engaged() {
-            return None;
+        while !self.is_engaged() {
+            // Pairs with `Control::engage`, in any holder: we see the session, or it sees us.
+            let parked = Parked::new(self, direction);
+            if !self.is_engaged()
+                && !self
+                    .custody
+                    .cell()
+                    .is_some_and(|cell| cell.is_taken_elsewhere(direction))
+            {
+                return Some(parked);
+            }
+            drop(parked);
+            self.claim(direction);
         }
-        // Pairs with `Control::engage`: we see the session, or it sees us.
-        Some(Parked::new(self, direction)).filter(|_| !self.is_engaged())
+        None
+    }
+
+    pub(super) fn has_parked_threads(&self, direction: Direction) -> bool {
+        self.parked[direction].load(SeqCst) != 0
+            || self
+                .custody
+                .cell()
+                .is_some_and(|cell| cell.parked[direction].load(SeqCst) != 0)
     }
 
     #[inline]

@@ -32,7 +32,7 @@ pub fn add(fd: RawFd, kind: Kind, is_explicit: bool) -> Option<&'static Socket> 
     socket.activity.store(0, Relaxed);
     socket.empty_reads.store(0, Relaxed);
     socket.taken_error.store(0, Relaxed);
-    socket.must_claim.store(false, Relaxed);
+    socket.custody.reset();
     socket.waits_seen.store(false, Relaxed);
     lock(&socket.control).begin(fd, kind, is_explicit);
     if SOCKETS.insert(fd, socket) {

@@ -10,7 +10,6 @@ use rustix::net::{RecvFlags, recv};
 use super::replay::{self, Guard};
 use super::writing::Writer;
 use super::{Both, Direction, Session, Socket};
-use crate::report::Reason;
 use crate::stream::{FRAME_SIZE, Io, Status, TcpBroken, TcpState};
 use crate::sys::sync::lock;
 use crate::sys::tcp::{self, Phase};
@@ -27,8 +26,8 @@ pub(super) struct Books {
     pub stopped: Option<Producer>,
     /// The outgoing ring's bytes that the pipe delivered, once the rest are replayed.
     pub delivered: Option<u64>,
-    /// The program's I/O was found to go past the hooks.
-    pub pin: Option<Reason>,
+    /// The kernel has moved bytes that the hooks did not see.
+    pub is_miscounted: bool,
 }
 
 pub(super) struct Wiring<'a> {
@@ -47,8 +46,8 @@ impl Wiring<'_> {
     /// A direction's position, if no thread is in the kernel and the hooks saw all of its bytes.
     fn accounted_position(&mut self, direction: Direction) -> Option<u64> {
         if !self.are_sets_ours
-            || self.books.pin.is_some()
-            || self.socket.parked[direction].load(SeqCst) != 0
+            || self.books.is_miscounted
+            || self.socket.has_parked_threads(direction)
         {
             return None;
         }
@@ -65,7 +64,7 @@ impl Wiring<'_> {
                 .load(SeqCst)
                 .wrapping_add(self.uncounted[direction])
         {
-            self.books.pin = Some(Reason::IoPastLibc);
+            self.books.is_miscounted = true;
             return None;
         }
         Some(position)

@@ -49,16 +49,18 @@ struct Reply {
     state: u8,
     _timer: u16,
     _id: SocketId,
-    _queues_and_owner: [u32; 4],
+    _expiry_and_queues: [u32; 3],
+    owner: u32,
     inode: u32,
 }
 
 /// The socket that would receive a segment for a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Found {
-    /// The inode is 0 before `accept` and after `close`.
+    /// The inode is 0 before `accept` and after `close`, and the owner then means nothing.
     Connection {
         inode: u32,
+        owner: u32,
     },
     Listener,
     Nothing,
@@ -108,7 +110,7 @@ pub fn look_up(Endpoints { local, peer }: Endpoints) -> Result<Found, Errno> {
             },
             _,
         )) => Found::Listener,
-        Ok((Reply { inode, .. }, _)) => Found::Connection { inode },
+        Ok((Reply { inode, owner, .. }, _)) => Found::Connection { inode, owner },
         Err(_) => Found::Nothing,
     })
 }

@@ -42,3 +42,7 @@ pub fn is_epoll(fd: RawFd) -> bool {
     let kind = super::contained(|| fs::read_link(format!("/proc/thread-self/fd/{fd}")));
     kind.is_some_and(|kind| kind.is_ok_and(|kind| kind == Path::new("anon_inode:[eventpoll]")))
 }
+
+pub fn is_mounted() -> bool {
+    Path::new("/proc/thread-self/fd").exists()
+}

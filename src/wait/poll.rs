@@ -47,7 +47,7 @@ impl<'a> Sorted<'a> {
         for (position, entry) in fds.iter_mut().enumerate() {
             entry.revents = 0;
             if let Some(socket) = SOCKETS.get(entry.fd) {
-                socket.claim();
+                socket.claim_for(entry.events);
                 let reads = entry.events & (POLLIN | POLLRDNORM) != 0;
                 let is_first_wait = reads && socket.note_wait();
                 let session = loop {

@@ -23,6 +23,9 @@ use crate::sys::tcp::Endpoints;
 use crate::sys::{self, PrivateFd, diag};
 use crate::transport::{End, Segment, Side};
 
+/// Stands for every user that our user namespace does not know.
+const UNMAPPED_USER: u32 = 65534;
+
 /// Every version begins its messages with the version.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -80,37 +83,38 @@ impl Connection {
 
     fn prove(&self, binding: u64) -> Result<OwnedFd, Reason> {
         // SAFETY: the number is only added to a set of ours, which is dropped unless the number
-        // turns out to have been this connection still.
-        let proof = proof::make(unsafe { BorrowedFd::borrow_raw(self.fd) }, binding)
-            .map_err(|_| Reason::Resources)?;
-        let claim = Claim {
-            binding,
-            inode: self.inode,
-            device: self.device,
-        };
-        proof::shows(&proof, claim)
-            .then_some(proof)
-            .ok_or(Reason::NoProcfs)
+        // turns out to be this connection still.
+        let socket = unsafe { BorrowedFd::borrow_raw(self.fd) };
+        let proof = proof::make(socket, binding).map_err(|_| Reason::Resources)?;
+        let is_same = rustix::fs::fstat(socket).is_ok_and(|status| status.st_ino == self.inode);
+        is_same.then_some(proof).ok_or(Reason::NoPeer)
     }
 
-    fn check(&self, proof: &OwnedFd, binding: u64) -> Result<(), Reason> {
-        match diag::look_up(self.endpoints.reversed()) {
-            Ok(diag::Found::Connection { inode })
-                if inode != 0
-                    && proof::shows(
-                        proof,
-                        Claim {
-                            binding,
-                            inode: inode.into(),
-                            device: self.device,
-                        },
-                    ) =>
-            {
-                Ok(())
-            }
-            Err(_) => Err(Reason::Resources),
-            _ => Err(Reason::Unproven),
+    fn check(&self, proof: &OwnedFd, binding: u64, channel: &PrivateFd) -> Result<(), Reason> {
+        let found = diag::look_up(self.endpoints.reversed()).map_err(|_| Reason::Resources)?;
+        let diag::Found::Connection {
+            inode: inode @ 1..,
+            owner,
+        } = found
+        else {
+            return Err(Reason::Unproven);
+        };
+        if sys::procfs::is_mounted() {
+            let claim = Claim {
+                binding,
+                inode: inode.into(),
+                device: self.device,
+            };
+            return proof::shows(proof, claim)
+                .then_some(())
+                .ok_or(Reason::Unproven);
         }
+        // In a chroot the proof cannot be read. The socket's own user is no impostor, though.
+        let is_owner =
+            net::sockopt::socket_peercred(channel).is_ok_and(|peer| peer.uid.as_raw() == owner);
+        (is_owner && owner != UNMAPPED_USER)
+            .then_some(())
+            .ok_or(Reason::NoProcfs)
     }
 }
 
@@ -172,13 +176,13 @@ impl Meeting {
                 Ok(None)
             }
             (Awaiting::ServerProof { binding }, [proof]) => {
-                connection.check(proof, binding)?;
+                connection.check(proof, binding, &self.channel)?;
                 let (segment, file) = Segment::shared().map_err(|_| Reason::Resources)?;
                 self.send([0; 16], &[connection.prove(binding)?.as_fd(), file.as_fd()])?;
                 Ok(Some(segment.end(Side::First)))
             }
             (Awaiting::ClientProof { binding }, [proof, file]) => {
-                connection.check(proof, binding)?;
+                connection.check(proof, binding, &self.channel)?;
                 Ok(Some(
                     Segment::open(file)
                         .map_err(|_| Reason::Resources)?

@@ -25,7 +25,9 @@ impl EpollSet {
         socket: &'static Socket,
         change: Change,
     ) -> Result<(), Errno> {
-        socket.claim();
+        if let Change::Add(event) | Change::Modify(event) = change {
+            socket.claim_for(event.events as i16);
+        }
         if !self.is_in_use.load(SeqCst) {
             self.take_up_inheritance();
         }

@@ -98,7 +98,7 @@ impl EpollSet {
         drop(ledger);
         for (fd, socket) in sockets {
             if crate::socket::table::SOCKETS.holds(fd, socket) {
-                socket.claim();
+                socket.recall();
                 lock(&self.ledger).reinstate(self, fd);
                 self.resync(fd);
             } else {
