@@ -1,8 +1,8 @@
 //! The settings, the log and the report, from inside a real program.
 
-use sdpx_tests::{Command, Host, Reason, StreamRecord, Transport};
+use sdpx_tests::{Command, Host, Lab, Reason, StreamRecord, Transport};
 
-use crate::{assert_has, sdpx};
+use crate::{assert_has, compile, sdpx};
 
 const MEGABYTES: u64 = 32;
 
@@ -198,4 +198,41 @@ fn the_log_file_takes_the_place_of_standard_error() {
     let program = host.command("true").sdpx().env("SDPX_UPGRADE", "soon");
     assert_eq!(program.env("SDPX_LOG_FILE", "log").run().stderr, "");
     assert_has(&host.sh("cat log"), " sdpx: true[");
+}
+
+#[test]
+fn the_log_can_go_to_syslog() {
+    let host = Host::local();
+    let script = "import socket, subprocess, sys
+subprocess.run(['mount', '-t', 'tmpfs', 'none', '/dev'], check=True)
+daemon = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+daemon.bind('/dev/log')
+env = dict(LD_PRELOAD=sys.argv[1], SDPX_UPGRADE='soon', SDPX_LOG_FILE='syslog')
+subprocess.run(['/bin/true'], env=env, check=True)
+print(daemon.recv(1000, socket.MSG_DONTWAIT).decode())";
+    let unshare = host.command("unshare").words("-rm python3 -c").arg(script);
+    let output = unshare.arg(sdpx_tests::library()).run();
+    assert!(output.stdout.starts_with("<11>sdpx: true["), "{output}");
+    assert_eq!(output.stderr, "");
+}
+
+#[test]
+fn a_setuid_program_writes_no_file_that_the_environment_names() {
+    let host = match Host::local() {
+        host if host.is_root() => host,
+        _ => Lab::acquire().a,
+    };
+    // The loader ignores LD_PRELOAD there, so the program is linked with the library.
+    let library = host.dir().join("libsdpx_preload.so");
+    std::fs::copy(sdpx_tests::library(), &library).unwrap();
+    let options = format!("-Wl,--no-as-needed {}", library.display());
+    let program = compile(&host, "linked", "int main(void) { return 0; }", &options);
+    let run = |user: &str, file: &str| {
+        let setpriv = host.command("setpriv").args(["--euid", user]).arg(&program);
+        let setpriv = setpriv.env("SDPX_UPGRADE", "soon");
+        setpriv.env("SDPX_LOG_FILE", file).run().stderr
+    };
+    assert_eq!(run("0", "plain.log"), "");
+    assert_has(&run("65534", "setuid.log"), "SDPX_UPGRADE");
+    assert_eq!(host.sh("ls *.log"), "plain.log\n");
 }
