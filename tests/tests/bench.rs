@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sdpx_tests::{Command, Host, Output, Process, sdpx};
+use sdpx_tests::{Command, Host, Lab, Meter, Output, Process, Transport, sdpx};
 use sdpx_workload::{Call, End, Endpoint, Job, Outcome, Wait, Work, read_answer};
 use serde_json::Value;
 
@@ -223,4 +223,43 @@ fn every_interface_moves_checked_bytes_that_the_kernel_counts() {
             );
         }
     }
+}
+
+#[test]
+fn alone_it_measures_shared_memory() {
+    let host = Host::local();
+    // The allowlist of the user's own programs must not turn the measurement off.
+    let command = bench(&host, "-t 0.2")
+        .sdpx()
+        .env("SDPX_APPS", "redis-server");
+    let meter = Meter::start(Transport::Shm, &[&host]);
+    let results = results(command, "shm");
+    let on_shm: u64 = host.report().iter().map(|stream| stream.received.shm).sum();
+    assert!(
+        on_shm >= bytes_timed(&results, "sdpx", 0.2) / 2,
+        "{results}"
+    );
+    assert!(
+        meter.read().tcp_octets >= bytes_timed(&results, "tcp", 0.2),
+        "{results}"
+    );
+}
+
+/// The least that the bandwidth figure of `contender` stands for.
+fn bytes_timed(results: &Value, contender: &str, seconds: f64) -> u64 {
+    (results["bandwidth"][contender].as_f64().expect("a number") * 1e9 / 8.0 * seconds) as u64
+}
+
+#[test]
+fn across_hosts_it_measures_rdma_where_there_is_some() {
+    let lab = Lab::acquire();
+    let _server = serve(&lab.a);
+    let arguments = format!("-c {} -t 0.5", lab.a.address());
+    let meter = Meter::start(Transport::Rdma, &[&lab.b]);
+    let fast = results(bench(&lab.b, &arguments), "rdma");
+    assert!(
+        meter.read().rdma_octets >= bytes_timed(&fast, "sdpx", 0.5) / 2,
+        "{fast}"
+    );
+    results(bench(&lab.c, &arguments), "tcp");
 }

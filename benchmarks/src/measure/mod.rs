@@ -78,18 +78,19 @@ pub struct Calibration {
 }
 
 impl Calibration {
-    /// `run` gives operations a second. The first sample is preceded by a trial of `trial` operations.
+    /// `run` gives operations a second. A sample has at least `least` operations, and the first
+    /// follows a trial with a quarter of that.
     fn sample(
         &mut self,
         time: Duration,
-        trial: u64,
+        least: u64,
         mut run: impl FnMut(u64) -> Result<Sample>,
     ) -> Result<Sample> {
         let per_second = match self.per_second {
             Some(known) => known,
-            None => run(trial)?.value,
+            None => run(least / 4)?.value,
         };
-        let sample = run(((per_second * time.as_secs_f64()) as u64).max(trial))?;
+        let sample = run(((per_second * time.as_secs_f64()) as u64).max(least))?;
         self.per_second = Some(sample.value);
         Ok(sample)
     }

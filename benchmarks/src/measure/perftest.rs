@@ -21,7 +21,7 @@ pub enum Perftest {
 impl Perftest {
     pub fn sampler(self, setup: &Setup, scale: Scale) -> impl FnMut() -> Result<Sample> {
         let mut calibration = Calibration::default();
-        move || Ok(scale.show(calibration.sample(setup.time, 200, |count| self.run(setup, count))?))
+        move || Ok(scale.show(calibration.sample(setup.time, 400, |count| self.run(setup, count))?))
     }
 
     /// Operations a second.

@@ -152,7 +152,9 @@ impl<'a> Trial<'a> {
         };
         // Gives the key that is read a value.
         benchmark("set", 1, 200)?;
-        calibration.sample(self.setup.time, 4000, |count| {
+        // Each client has to stay long after its upgrade, even where requests are slow.
+        let least = 2000 + 400 * u64::from(clients);
+        calibration.sample(self.setup.time, least, |count| {
             benchmark("get", clients, count)
         })
     }
