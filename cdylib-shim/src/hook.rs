@@ -31,9 +31,8 @@ macro_rules! variadic_hooks {
         #[unsafe(naked)]
         unsafe extern "C" fn $name() {
             extern "C" fn before(first: std::ffi::c_int, _second: usize, third: std::ffi::c_int) -> *mut std::ffi::c_void {
-                static NEXT: sdpx_core::sys::real::NextSymbol = sdpx_core::sys::real::NextSymbol::new(concat!(stringify!($name), "\0"));
                 $before(first, third);
-                NEXT.address()
+                sdpx_core::next_symbol!($name)
             }
             // Seven pushes after the return address leave the stack aligned.
             std::arch::naked_asm!(

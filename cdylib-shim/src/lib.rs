@@ -23,9 +23,7 @@ static ALLOCATOR: dlmalloc::GlobalDlmalloc = dlmalloc::GlobalDlmalloc;
 #[unsafe(link_section = ".init_array")]
 static CONSTRUCTOR: extern "C" fn() = {
     extern "C" fn start() {
-        // SAFETY: called once, before any thread of ours. Its fork handlers are registered ahead of
-        // ours, which allocate, and so hold its lock only between them.
-        unsafe { dlmalloc::enable_alloc_after_fork() };
+        processes::register_fork_handlers();
         api::lifecycle::start();
     }
     start

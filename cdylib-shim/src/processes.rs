@@ -1,9 +1,28 @@
 //! Processes, programs, identities and signal handlers.
 
 use std::ffi::{c_char, c_int, c_ulong, c_void};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use libc::sighandler_t;
 use sdpx_core::api::{lifecycle, processes};
+
+/// Ours must be the first, so that they run closest to the fork: other libraries' handlers use
+/// the hooks, and take locks that their threads hold while they use them.
+pub fn register_fork_handlers() {
+    static IS_DONE: AtomicBool = AtomicBool::new(false);
+    if !IS_DONE.swap(true, Ordering::Relaxed) {
+        // SAFETY: called once, with functions of a library that is never unloaded. The allocator's
+        // come first since the others allocate.
+        unsafe {
+            dlmalloc::enable_alloc_after_fork();
+            libc::pthread_atfork(
+                Some(processes::before_fork),
+                Some(processes::after_fork_in_parent),
+                Some(processes::after_fork_in_child),
+            );
+        }
+    }
+}
 
 /// A thread, or a `vfork` child, shares our tables. Any other clone would take them for its own.
 pub fn before_clone(flags: c_int) {
@@ -30,6 +49,8 @@ variadic_hooks!(system | popen | posix_spawn | posix_spawnp | pidfd_spawn | pidf
 variadic_hooks!(_exit | _Exit | quick_exit => |_, _| processes::before_exit());
 variadic_hooks!(pthread_exit => |_, _| processes::before_thread_exit());
 variadic_hooks!(clone | __clone => |_, flags| before_clone(flags));
+variadic_hooks!(__register_atfork => |_, _| register_fork_handlers());
+variadic_hooks!(longjmp | _longjmp | siglongjmp | __longjmp_chk => |_, _| lifecycle::before_long_jump());
 variadic_hooks!(_Fork => |_, _| processes::retire());
 
 hooks! {

@@ -45,6 +45,7 @@ unsafe fn dispatch(number: c_long, [a, b, c, d, e, f]: [c_long; 6]) -> c_long {
     unsafe {
         let with = |a, b| real::syscall(number, a, b, c, d, e, f);
         let (int, size) = (|| with(a, b) as c_int, || with(a, b) as isize);
+        let with_first = |first: c_int| with(first.into(), b) as c_int;
         let single = || Buffers::single(b as _, c as usize);
         let vector = || unless_empty(Buffers::vector(b as _, c as usize));
         let after = |before: &dyn Fn()| {
@@ -84,10 +85,7 @@ unsafe fn dispatch(number: c_long, [a, b, c, d, e, f]: [c_long; 6]) -> c_long {
             SYS_fcntl => options::fcntl(fd, b as _, c as _, int).into(),
             SYS_ioctl => options::ioctl(fd, b as _, c as _, int).into(),
 
-            SYS_socket => sockets::socket(a as _, b as _, c as _, |family| {
-                with(family.into(), b) as c_int
-            })
-            .into(),
+            SYS_socket => sockets::socket(a as _, b as _, c as _, with_first).into(),
             SYS_listen => sockets::listen(fd, int).into(),
             SYS_accept | SYS_accept4 => sockets::accepted(fd, int()).into(),
             SYS_connect => sockets::connect(fd, b as _, c as _, int).into(),
@@ -97,12 +95,12 @@ unsafe fn dispatch(number: c_long, [a, b, c, d, e, f]: [c_long; 6]) -> c_long {
 
             SYS_poll => waits::poll(a as _, b as _, from_milliseconds(c as _), null(), int).into(),
             SYS_ppoll => waits::poll(a as _, b as _, from_timespec(c as _), d as _, int).into(),
-            SYS_select => waits::select(fd, [b as _, c as _, d as _], e as _, int).into(),
+            SYS_select => waits::select(fd, [b as _, c as _, d as _], e as _, with_first).into(),
             SYS_pselect6 => {
                 let mask = (f as *const *const sigset_t)
                     .as_ref()
                     .map_or(null(), |mask| *mask);
-                waits::pselect(fd, [b as _, c as _, d as _], e as _, mask, int).into()
+                waits::pselect(fd, [b as _, c as _, d as _], e as _, mask, with_first).into()
             }
             SYS_epoll_create | SYS_epoll_create1 => waits::epoll_created(int()).into(),
             SYS_epoll_ctl => waits::epoll_control(fd, b as _, c as _, d as _, int).into(),

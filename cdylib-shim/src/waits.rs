@@ -22,9 +22,9 @@ hooks! {
         |own, _| if fits(count, room) { waits::poll(fds, count, from_timespec(timeout), mask, own) } else { own() };
 
     fn [select | __select](count: c_int, reads: *mut fd_set, writes: *mut fd_set, exceptions: *mut fd_set, timeout: *mut timeval) -> c_int =
-        |own, _| waits::select(count, [reads, writes, exceptions], timeout, own);
+        |_, next| waits::select(count, [reads, writes, exceptions], timeout, |count| next(count, reads, writes, exceptions, timeout));
     fn [pselect](count: c_int, reads: *mut fd_set, writes: *mut fd_set, exceptions: *mut fd_set, timeout: *const timespec, mask: *const sigset_t) -> c_int =
-        |own, _| waits::pselect(count, [reads, writes, exceptions], timeout, mask, own);
+        |_, next| waits::pselect(count, [reads, writes, exceptions], timeout, mask, |count| next(count, reads, writes, exceptions, timeout, mask));
 
     fn [epoll_create | epoll_create1](argument: c_int) -> c_int = |own, _| waits::epoll_created(own());
     fn [epoll_ctl](set: c_int, operation: c_int, fd: c_int, event: *mut epoll_event) -> c_int =

@@ -31,6 +31,9 @@ pub(super) fn is_programs(fd: RawFd) -> bool {
 /// The kernel has given the program a number. Anything that the tables still say of it was closed
 /// past the hooks.
 pub(super) fn forget_stale(fd: RawFd) {
+    if !concerns_us(fd) || is_vfork_child() {
+        return;
+    }
     if let Some(socket) = SOCKETS.remove(fd) {
         socket.lose_descriptor(fd);
     }

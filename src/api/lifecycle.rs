@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicU8, Ordering};
 
-use super::{descriptors, processes};
+use super::descriptors;
 use crate::config::Settings;
 use crate::report;
 use crate::sys::{Critical, contained, per_process, procfs, real, signals};
@@ -28,6 +28,7 @@ pub(super) fn retire() {
 /// The library's constructor.
 pub fn start() {
     let _critical = Critical::enter();
+    real::look_up_all();
     contained(|| {
         // The default hook writes to descriptor 2, which may be one of the program's sockets.
         std::panic::set_hook(Box::new(|panic| log::error!("internal error: {panic}")));
@@ -52,14 +53,6 @@ pub(super) fn activate() {
         .compare_exchange(DORMANT, ACTIVE, Ordering::AcqRel, Ordering::Relaxed)
         .is_ok()
     {
-        // SAFETY: the handlers are functions of a library that is never unloaded.
-        unsafe {
-            libc::pthread_atfork(
-                Some(processes::before_fork),
-                Some(processes::after_fork_in_parent),
-                Some(processes::after_fork_in_child),
-            );
-        }
         (1..=libc::SIGRTMAX()).for_each(signals::wrap_installed);
     }
 }
@@ -93,4 +86,9 @@ pub fn signal(signal: c_int, own: impl FnOnce() -> libc::sighandler_t) -> libc::
         signals::wrap_installed(signal);
     }
     previous
+}
+
+/// Comes before `longjmp` and its kin, which may be leaving a signal handler.
+pub fn before_long_jump() {
+    signals::forget_handler();
 }

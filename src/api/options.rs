@@ -119,8 +119,7 @@ pub unsafe fn set(
         }),
         // One that the kernel refuses changes nothing.
         _ => {
-            let _no_upgrade = crate::socket::service::Pause::begin();
-            socket.return_now(OPTION);
+            socket.return_for_call(OPTION);
             real::checked(own).inspect(|_| socket.pin(OPTION))
         }
     };

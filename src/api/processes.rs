@@ -32,7 +32,7 @@ thread_local! {
     static FORKING: Cell<Option<std::mem::ManuallyDrop<Forking>>> = const { Cell::new(None) };
 }
 
-pub(super) extern "C" fn before_fork() {
+pub extern "C" fn before_fork() {
     let critical = Critical::enter();
     let sets = epoll::ForkLocks::take();
     FORKING.set(Some(std::mem::ManuallyDrop::new(Forking {
@@ -42,13 +42,13 @@ pub(super) extern "C" fn before_fork() {
     })));
 }
 
-pub(super) extern "C" fn after_fork_in_parent() {
+pub extern "C" fn after_fork_in_parent() {
     drop(FORKING.take().map(std::mem::ManuallyDrop::into_inner));
 }
 
-pub(super) extern "C" fn after_fork_in_child() {
+pub extern "C" fn after_fork_in_child() {
     per_process::after_fork_in_child();
-    signals::after_fork_in_child();
+    signals::forget_handler();
     // Or the parent's peers would not see it die while we live.
     private_fd::close_all();
     if let Some(Forking {

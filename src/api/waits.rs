@@ -73,14 +73,32 @@ pub unsafe fn poll(
     own()
 }
 
+/// Programs pass their descriptor limit with sets of the usual size. They get away with it because
+/// the kernel reads no further than its table goes, and our descriptors make that table longer.
+fn bounded(count: c_int) -> c_int {
+    const USUAL: c_int = libc::FD_SETSIZE as c_int;
+    if count <= USUAL || !lifecycle::is_active() || descriptors::is_programs(count - 1) {
+        return count;
+    }
+    let _critical = Critical::enter();
+    let open = crate::sys::contained(crate::sys::procfs::own_descriptors).unwrap_or_default();
+    let highest = open
+        .into_iter()
+        .filter(|&fd| fd >= USUAL && descriptors::is_programs(fd))
+        .max();
+    count.min(highest.map_or(USUAL, |fd| fd + 1))
+}
+
 /// # Safety
 /// As `select`.
 pub unsafe fn select(
     count: c_int,
     sets: [*mut libc::fd_set; 3],
     timeout: *mut libc::timeval,
-    own: impl FnOnce() -> c_int,
+    own: impl FnOnce(c_int) -> c_int,
 ) -> c_int {
+    let count = bounded(count);
+    let own = || own(count);
     // SAFETY: the caller's promise.
     let mut patience =
         match unsafe { timeout.as_ref() }.map(|timeout| (timeout.tv_sec, timeout.tv_usec)) {
@@ -111,8 +129,10 @@ pub unsafe fn pselect(
     sets: [*mut libc::fd_set; 3],
     timeout: *const libc::timespec,
     mask: *const sigset_t,
-    own: impl FnOnce() -> c_int,
+    own: impl FnOnce(c_int) -> c_int,
 ) -> c_int {
+    let count = bounded(count);
+    let own = || own(count);
     // SAFETY: the caller's promise.
     unsafe {
         from_timespec(timeout)
@@ -133,15 +153,7 @@ unsafe fn select_if_ours(
     if !lifecycle::is_active() {
         return None;
     }
-    // Programs pass their descriptor limit with sets of the usual size, and the kernel reads no
-    // further than its table goes.
-    let count = match usize::try_from(count).ok()? {
-        count if count > libc::FD_SETSIZE && !descriptors::is_programs(count as RawFd - 1) => {
-            let highest = SOCKETS.iter().last().map_or(0, |(fd, _)| fd as usize);
-            count.min((highest + 1).next_multiple_of(libc::FD_SETSIZE))
-        }
-        count => count,
-    };
+    let count = usize::try_from(count).ok()?;
     // SAFETY: the caller's promise.
     let (sets, mask) = unsafe { (FdSets::new(count, sets), mask.as_ref()) };
     sets.entries().find(|entry| is_followed(entry.fd))?;

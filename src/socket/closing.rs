@@ -14,6 +14,8 @@ use crate::transport::rdma;
 
 /// The longest that sdpx waits for a stream to be back on TCP.
 pub(super) const HANDOVER_PATIENCE: Duration = Duration::from_secs(3);
+/// After this long, a program that was being started shows as a holder of its sockets.
+const SPAWN_TIME: Duration = Duration::from_millis(500);
 /// How long a closed socket may take to finish its replay in the background, as the kernel's
 /// orphans may.
 const ORPHAN_PATIENCE: Duration = Duration::from_secs(120);
@@ -60,6 +62,12 @@ impl Control {
         }
     }
 
+    fn hand_over(&mut self) {
+        self.may_be_held_elsewhere = true;
+        self.courtship.put_off(SPAWN_TIME);
+        self.leave(Some(Reason::HandedOver));
+    }
+
     /// Starts the return of a socket that this process will not use again.
     fn begin_closing(&mut self, socket: &Socket) {
         self.note_transport();
@@ -83,7 +91,22 @@ impl Control {
             .engagement
             .as_ref()
             .is_some_and(|engagement| engagement.session.is_on_rdma());
-        !is_on_rdma && self.stream().is_none_or(Stream::has_sender_returned)
+        let awaits_replay = self.is_owed_bytes()
+            && self
+                .stream()
+                .is_some_and(|stream| stream.read_from() == ReadFrom::Tcp);
+        !is_on_rdma
+            && self.stream().is_none_or(Stream::has_sender_returned)
+            && (self.closing.must_reset || !awaits_replay)
+    }
+
+    /// Whether the ring holds unread bytes that the kernel's socket may never get.
+    fn is_owed_bytes(&self) -> bool {
+        self.engagement.as_ref().is_some_and(|engagement| {
+            engagement.session.end().arrived() != engagement.session.end().consumed()
+        }) && self
+            .stream()
+            .is_some_and(|stream| !stream.has_receiver_returned())
     }
 
     /// Ends a closed socket if its time has come, and says whether it has.
@@ -102,9 +125,12 @@ impl Control {
 
     /// Leaves the socket to the kernel, ready or not.
     fn part(&mut self, socket: &Socket) {
-        if self
-            .stream()
-            .is_some_and(|stream| !stream.has_sender_returned())
+        // Another holder would otherwise read on, and never learn what it has missed.
+        let misleads_others = self.is_owed_bytes() && !self.closing.must_reset;
+        if misleads_others
+            || self
+                .stream()
+                .is_some_and(|stream| !stream.has_sender_returned())
         {
             self.abort(socket, Reason::ReturnFailed);
         }
@@ -117,12 +143,9 @@ impl Control {
 
     /// Ends a return that the peer has not answered.
     fn force_return(&mut self, socket: &Socket) {
-        let is_unsafe = |stream: &Stream| {
-            !stream.has_sender_returned()
-                || stream.may_receive_frame()
-                || stream.read_from() == ReadFrom::Ring
-        };
-        if self.stream().is_some_and(is_unsafe) {
+        let is_unsafe =
+            |stream: &Stream| !stream.has_sender_returned() || stream.may_receive_frame();
+        if self.stream().is_some_and(is_unsafe) || self.is_owed_bytes() {
             self.abort(socket, Reason::ReturnFailed);
         }
         self.disengage(socket, Instant::now());
@@ -153,17 +176,21 @@ fn wait_until(patience: Duration, mut is_done: impl FnMut() -> bool) -> bool {
 pub fn settle(sockets: &[&'static Socket]) {
     let mut pending: Vec<_> = sockets
         .iter()
-        .map(|&socket| (socket, socket.life()))
+        .filter_map(|&socket| Some((socket, socket.session()?)))
         .collect();
     wait_until(HANDOVER_PATIENCE, || {
-        pending.retain(|&(socket, life)| {
+        pending.retain(|(socket, session)| {
             socket.advance();
-            socket.life() == life && socket.is_engaged()
+            !session.is_over()
         });
         pending.is_empty()
     });
-    for (socket, _) in pending {
-        socket.update(|control| control.force_return(socket));
+    for (socket, session) in pending {
+        socket.update(|control| {
+            if !session.is_over() {
+                control.force_return(socket);
+            }
+        });
     }
 }
 
@@ -215,6 +242,19 @@ pub fn part_from_all(is_exit: bool) {
 
 impl Socket {
     const LONGEST_GRACE: Duration = Duration::from_millis(250);
+    /// Other streams wait behind a non-blocking socket's call.
+    const EVENT_LOOP_GRACE: Duration = Duration::from_millis(1);
+
+    fn let_peer_drain_briefly(&self) {
+        if let Some(session) = self.session() {
+            let grace = if session.is_nonblocking() {
+                Self::EVENT_LOOP_GRACE
+            } else {
+                Self::LONGEST_GRACE
+            };
+            self.let_peer_drain(Instant::now() + grace);
+        }
+    }
 
     /// Gives a peer that is reading a moment to empty the ring, which is quicker than a replay.
     fn let_peer_drain(&self, until: Instant) {
@@ -234,7 +274,10 @@ impl Socket {
         };
         while !is_drained() && Instant::now() < until {
             let before = end.acknowledged();
-            if !wait_until(stall, || end.acknowledged() != before || is_drained()) {
+            if !wait_until(
+                stall.min(until.saturating_duration_since(Instant::now())),
+                || end.acknowledged() != before || is_drained(),
+            ) {
                 return;
             }
         }
@@ -257,6 +300,12 @@ impl Socket {
         self.recall();
     }
 
+    /// Returns the stream to TCP, and keeps it there until a call has had its turn.
+    pub fn return_for_call(&'static self, reason: Reason) {
+        lock(&self.control).courtship.put_off(SPAWN_TIME);
+        self.return_now(reason);
+    }
+
     /// Returns the stream to TCP for now.
     pub fn return_now(&'static self, reason: Reason) {
         self.recall();
@@ -271,8 +320,7 @@ impl Socket {
         }
         self.keep_on_tcp_everywhere();
         self.update(|control| {
-            control.may_be_held_elsewhere = true;
-            control.leave(Some(Reason::HandedOver));
+            control.hand_over();
         });
     }
 
@@ -280,8 +328,7 @@ impl Socket {
     /// ours, so the service thread does the work.
     pub fn hand_over_from_vfork_child(&'static self) {
         let mut control = lock(&self.control);
-        control.may_be_held_elsewhere = true;
-        control.leave(Some(Reason::HandedOver));
+        control.hand_over();
         if let Some(engagement) = &control.engagement {
             engagement.service.look_at(self.index);
         }
@@ -311,7 +358,7 @@ impl Socket {
         }
         if writes {
             self.claim(Direction::Out);
-            self.let_peer_drain(Instant::now() + Self::LONGEST_GRACE);
+            self.let_peer_drain_briefly();
         }
         let is_deferred = self.update(|control| {
             control.note_transport();
@@ -399,7 +446,7 @@ impl Socket {
     }
 
     fn close_last(&'static self, fd: RawFd) {
-        self.let_peer_drain(Instant::now() + Self::LONGEST_GRACE);
+        self.let_peer_drain_briefly();
         let is_handed_off = self.update(|control| {
             control.begin_closing(self);
             let (now, before) = (Instant::now(), control.fd());

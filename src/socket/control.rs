@@ -198,12 +198,12 @@ impl Socket {
     /// stream and gives `None`. The caller holds no epoll set's lock.
     pub(super) fn update<R>(&'static self, change: impl FnOnce(&mut Control) -> R) -> Option<R> {
         let mut control = lock(&self.control);
-        let result = sys::contained(|| {
-            let result = change(&mut control);
-            control.advance(self, Instant::now());
-            result
-        });
-        if result.is_none() {
+        // The result may take this lock when dropped, so a panic must not drop it here.
+        let result = sys::contained(|| change(&mut control));
+        if result.is_none()
+            || (control.engagement.is_some()
+                && sys::contained(|| control.advance(self, Instant::now())).is_none())
+        {
             sys::contained(|| control.abort(self, Reason::Internal));
         }
         let behind =

@@ -84,7 +84,7 @@ impl Courtship {
 
     fn back_off(&mut self, now: Instant) {
         self.pause = (self.pause * 4).clamp(FIRST_PAUSE, LONGEST_PAUSE);
-        self.not_before = Some(now + self.pause);
+        self.not_before = self.not_before.max(Some(now + self.pause));
     }
 
     pub fn after_session(&mut self, reason: Option<Reason>, length: Duration, now: Instant) {

@@ -173,7 +173,12 @@ impl Session {
     }
 
     pub(super) fn show(&self, view: View) {
-        if self.view.swap(view.0, SeqCst) != view.0 {
+        let changed = self.view.swap(view.0, SeqCst) ^ view.0;
+        // A write that found the old destination full may find room in the new one.
+        if changed & (View::WRITES_RING | View::WRITES_TCP) != 0 {
+            self.output_edges.fetch_add(1, SeqCst);
+        }
+        if changed != 0 {
             self.announce();
         }
     }

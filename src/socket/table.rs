@@ -13,6 +13,9 @@ pub(super) static POOL: Pool<Socket> = Pool::new();
 
 /// Starts to follow a descriptor that the table does not hold.
 pub fn add(fd: RawFd, kind: Kind, is_explicit: bool) -> Option<&'static Socket> {
+    if crate::sys::per_process::is_vfork_child() {
+        return None;
+    }
     let socket = POOL.take(
         |socket| {
             socket

@@ -110,6 +110,8 @@ impl Writer {
         while source.remaining() > 0 {
             let room = self.producer.room(source.remaining().min(PIECE));
             if room == 0 {
+                // The peer can write to the shared copy, and would keep a waiter awake.
+                self.producer.restate_window();
                 self.session.note_full();
                 break;
             }

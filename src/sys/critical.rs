@@ -19,8 +19,8 @@ pub(super) struct ThreadState {
     pub to_unblock: Cell<u64>,
     /// Whether one of their handlers lacks `SA_RESTART`.
     pub interrupts: Cell<bool>,
-    /// The stack address of the program's handler that is running, or 0.
-    pub handler_frame: Cell<usize>,
+    /// One of the program's handlers is running.
+    pub is_in_handler: Cell<bool>,
     /// The next sleep's time-out. Putting off a signal zeroes it, so that no sleep can start late.
     pub timeout: UnsafeCell<libc::timespec>,
 }
@@ -32,7 +32,7 @@ thread_local! {
             deferred: Cell::new(0),
             to_unblock: Cell::new(0),
             interrupts: Cell::new(false),
-            handler_frame: Cell::new(0),
+            is_in_handler: Cell::new(false),
             timeout: UnsafeCell::new(libc::timespec { tv_sec: 0, tv_nsec: 0 }),
         }
     };
@@ -84,8 +84,7 @@ impl Critical {
 
     /// Whether the program called from a signal handler, where starting a thread could deadlock.
     pub fn in_signal_handler(&self) -> bool {
-        // A frame above ours is live; one below was left by `siglongjmp`.
-        self.state.handler_frame.get() > std::ptr::from_ref(self) as usize
+        self.state.is_in_handler.get()
     }
 
     /// Steps out for a call that may block in the kernel or run the program's handlers.

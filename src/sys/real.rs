@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 
 use rustix::io::Errno;
 
-/// The next definition of a symbol after ours, looked up on first use: hooks can run before any
-/// constructor.
+/// The next definition of a symbol after ours. Hooks can run before any constructor, so it is
+/// looked up on first use unless [`look_up_all`] has run.
 pub struct NextSymbol {
     name: &'static CStr,
     address: AtomicPtr<c_void>,
@@ -52,13 +52,44 @@ impl NextSymbol {
     }
 }
 
+/// Looks up every symbol now. A later `dlsym` could wait for ever for the loader's lock, run in a
+/// signal handler, or wipe the program's `dlerror`.
+pub fn look_up_all() {
+    unsafe extern "C" {
+        static __start_sdpx_symbols: u8;
+        static __stop_sdpx_symbols: u8;
+    }
+    let (start, end) = (
+        &raw const __start_sdpx_symbols,
+        &raw const __stop_sdpx_symbols,
+    );
+    let count = (end as usize - start as usize) / size_of::<NextSymbol>();
+    // SAFETY: the linker marks the bounds of a section that holds only `next_symbol!` statics.
+    for symbol in unsafe { std::slice::from_raw_parts(start.cast::<NextSymbol>(), count) } {
+        symbol.address();
+    }
+    // SAFETY: no preconditions. The second call frees the message about a symbol that libc lacks.
+    unsafe { (libc::dlerror(), libc::dlerror()) };
+}
+
+/// The address of a symbol's next definition.
+#[macro_export]
+macro_rules! next_symbol {
+    ($name:ident) => {{
+        #[used]
+        #[unsafe(link_section = "sdpx_symbols")]
+        static NEXT: $crate::sys::real::NextSymbol =
+            $crate::sys::real::NextSymbol::new(concat!(stringify!($name), "\0"));
+        NEXT.address()
+    }};
+}
+
 /// The next definition of a libc function, as a pointer of the given signature.
 #[macro_export]
 macro_rules! next_function {
-    ($name:ident: fn($($argument:ty),*) -> $result:ty) => {{
-        static NEXT: $crate::sys::real::NextSymbol = $crate::sys::real::NextSymbol::new(concat!(stringify!($name), "\0"));
-        std::mem::transmute::<*mut std::ffi::c_void, unsafe extern "C-unwind" fn($($argument),*) -> $result>(NEXT.address())
-    }};
+    ($name:ident: fn($($argument:ty),*) -> $result:ty) => {
+        std::mem::transmute::<*mut std::ffi::c_void, unsafe extern "C-unwind" fn($($argument),*) -> $result>($crate::next_symbol!($name))
+    };
 }
 
 /// # Safety

@@ -108,11 +108,15 @@ unsafe extern "C-unwind" fn wrapper(
     // argument ignores the other two, as it does when the kernel calls it.
     let handler: Handler =
         unsafe { std::mem::transmute(HANDLERS[signal as usize].load(Ordering::Acquire)) };
-    let outer = state.handler_frame.get();
-    state.handler_frame.set(&raw const outer as usize);
+    let was_in_handler = state.is_in_handler.replace(true);
+    // Signals put off just before this one are for the interrupted code to deliver: our return
+    // restores its mask.
+    let waiting = (state.deferred.replace(0), state.to_unblock.replace(0));
     // SAFETY: the program's handler, with the kernel's arguments.
     unsafe { handler(signal, info, context) };
-    state.handler_frame.set(outer);
+    state.deferred.set(waiting.0);
+    state.to_unblock.set(waiting.1);
+    state.is_in_handler.set(was_in_handler);
 }
 
 #[cold]
@@ -200,7 +204,7 @@ pub fn with_all_blocked<R>(work: impl FnOnce() -> R) -> R {
     }
 }
 
-/// A child starts with no pending signals, and is not inside its parent's handler for our purposes.
-pub fn after_fork_in_child() {
-    critical::state().handler_frame.set(0);
+/// The thread will not return from the handler that it is in, if any.
+pub fn forget_handler() {
+    critical::state().is_in_handler.set(false);
 }

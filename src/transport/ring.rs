@@ -192,11 +192,14 @@ impl Producer {
     /// Limits the bytes that the ring holds at once.
     pub fn set_window(&mut self, window: usize) {
         self.window = window.min(CAPACITY);
-        self.end
-            .outgoing()
-            .window
-            .0
-            .store(self.window as u32, SeqCst);
+        self.restate_window();
+    }
+
+    pub fn restate_window(&self) {
+        let shared = &self.end.outgoing().window.0;
+        if shared.load(Relaxed) != self.window as u32 {
+            shared.store(self.window as u32, SeqCst);
+        }
     }
 
     /// The bytes put so far.
@@ -356,6 +359,10 @@ impl Consumer {
                 ring.consumed
                     .heard_ack
                     .store(ring.ack.load(Acquire), Release);
+            }
+            // A waiter would see news for ever.
+            if ring.tail() != self.tail {
+                return Err(Corrupt);
             }
         }
         Ok(self.known().min(wanted))

@@ -32,12 +32,16 @@ pub fn for_session(
     mut is_ready: impl FnMut() -> bool,
 ) -> Woken {
     let mut is_ready = || is_ready() || session.is_over();
-    if spin(
-        critical,
-        patience,
-        |cpu| session.end().shares_cpu(cpu),
-        |_| is_ready(),
-    ) {
+    // A peer that fakes news must not keep a signal from its handler.
+    let was_signalled = critical.signalled();
+    if !was_signalled
+        && spin(
+            critical,
+            patience,
+            |cpu| session.end().shares_cpu(cpu),
+            |_| is_ready(),
+        )
+    {
         return Woken::Ready;
     }
     loop {
@@ -48,12 +52,12 @@ pub fn for_session(
             patience.deadline(),
             &mut is_ready,
         );
-        if is_ready() {
-            return Woken::Ready;
-        } else if critical.signalled() || slept == Err(Errno::INTR) {
+        if (was_signalled || !is_ready()) && (critical.signalled() || slept == Err(Errno::INTR)) {
             return Woken::Signalled {
                 restarts: slept.is_ok() && critical.restarts(),
             };
+        } else if is_ready() {
+            return Woken::Ready;
         } else if patience.has_run_out() {
             return Woken::TimedOut;
         }

@@ -227,7 +227,12 @@ impl Meeting {
             RecvAncillaryMessage::ScmRights(files) => Some(files),
             _ => None,
         });
-        Ok(Some((message, files.flatten().collect())))
+        let files: Vec<_> = files.flatten().collect();
+        // Closing a stranger's lingering socket would stop the service thread.
+        files
+            .iter()
+            .for_each(|file| _ = net::sockopt::set_socket_linger(file, None));
+        Ok(Some((message, files)))
     }
 }
 

@@ -71,12 +71,7 @@ impl Ledger {
                     self.tell_kernel(EPOLL_CTL_ADD, fd, event)?;
                     self.tell_kernel(EPOLL_CTL_DEL, fd, NO_EVENT)?;
                 }
-                let key = self.insert(Entry {
-                    fd,
-                    socket,
-                    event,
-                    place: Place::Spent,
-                });
+                let key = self.insert(Entry::new(fd, socket, event, Place::Spent));
                 self.place(set, key).inspect_err(|_| {
                     self.remove(fd);
                     socket.unregister(set, fd);
@@ -96,12 +91,7 @@ impl Ledger {
                     fd,
                     in_kernel: true,
                 });
-                let key = self.insert(Entry {
-                    fd,
-                    socket,
-                    event,
-                    place: Place::Kernel,
-                });
+                let key = self.insert(Entry::new(fd, socket, event, Place::Kernel));
                 self.modify(set, key, event)
             }
             (Change::Delete, _) => {

@@ -16,6 +16,8 @@ const WRITABLE: i16 = POLLOUT | POLLWRNORM;
 pub struct Entry {
     pub fd: RawFd,
     pub socket: &'static Socket,
+    /// The socket's life when the entry was made.
+    pub life: u32,
     /// As the program gave it.
     pub event: epoll_event,
     pub place: Place,
@@ -87,6 +89,16 @@ pub enum Purpose {
 }
 
 impl Entry {
+    pub fn new(fd: RawFd, socket: &'static Socket, event: epoll_event, place: Place) -> Self {
+        Self {
+            fd,
+            socket,
+            life: socket.life(),
+            event,
+            place,
+        }
+    }
+
     pub fn has(&self, flag: i32) -> bool {
         self.event.events & flag as u32 != 0
     }

@@ -11,6 +11,7 @@ use slab::Slab;
 
 use super::entry::{Entry, Managed, NO_EVENT, Place};
 use super::{BELL_DATA, EpollSet};
+use crate::socket::table::SOCKETS;
 use crate::socket::{Registration, Session, Socket};
 use crate::sys::{contained, real};
 use crate::transport::bell::Bell;
@@ -204,6 +205,14 @@ impl Ledger {
         if must_move && self.place(set, key).is_err() {
             log::error!("descriptor {fd} could not be put back into its epoll set");
         }
+    }
+
+    /// Drops inherited entries whose descriptors this process has closed.
+    pub fn remove_closed(&mut self) {
+        self.entries.retain(|_, entry| {
+            SOCKETS.holds(entry.fd, entry.socket) && entry.socket.life() == entry.life
+        });
+        self.keys.retain(|_, key| self.entries.contains(*key));
     }
 
     /// Makes an inherited entry this process's own.

@@ -94,16 +94,13 @@ impl EpollSet {
         if !std::mem::take(&mut ledger.is_inherited) {
             return;
         }
+        ledger.remove_closed();
         let sockets = ledger.sockets();
         drop(ledger);
         for (fd, socket) in sockets {
-            if crate::socket::table::SOCKETS.holds(fd, socket) {
-                socket.recall();
-                lock(&self.ledger).reinstate(self, fd);
-                self.resync(fd);
-            } else {
-                lock(&self.ledger).remove(fd);
-            }
+            socket.recall();
+            lock(&self.ledger).reinstate(self, fd);
+            self.resync(fd);
         }
     }
 
