@@ -103,15 +103,22 @@ pub fn set_option<T: IntoBytes + Immutable>(
 /// `struct tcp_info` of Linux 4.19, which added `bytes_sent`.
 #[derive(FromBytes, IntoBytes)]
 #[repr(C)]
-struct Info {
+pub struct Info {
     state: u8,
     _before_received: [u8; 127],
-    bytes_received: u64,
+    pub bytes_received: u64,
     _segments: [u32; 2],
     notsent_bytes: u32,
     _before_sent: [u8; 52],
     bytes_sent: u64,
     bytes_retransmitted: u64,
+}
+
+impl Info {
+    /// What the program has handed to the socket.
+    pub fn written(&self) -> u64 {
+        (self.bytes_sent + u64::from(self.notsent_bytes)).saturating_sub(self.bytes_retransmitted)
+    }
 }
 
 const _: () = assert!(std::mem::offset_of!(Info, bytes_sent) == 200);
@@ -159,8 +166,7 @@ pub fn positions(fd: BorrowedFd) -> Result<Positions, Errno> {
         let fin = u64::from(phase == Phase::ReadClosed);
         return Ok(Positions {
             phase,
-            written: (info.bytes_sent + u64::from(info.notsent_bytes))
-                .saturating_sub(info.bytes_retransmitted),
+            written: info.written(),
             consumed: info.bytes_received.saturating_sub(unread + fin),
             unread,
         });

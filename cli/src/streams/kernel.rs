@@ -4,15 +4,13 @@ use std::collections::{HashMap, HashSet};
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
-use zerocopy::byteorder::network_endian;
-use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+use rustix::net::{self, RecvFlags};
+use sdpx_core::sys::diag::{self, Header, INET_DIAG_INFO, LISTENING, Reply, SOCK_DIAG_BY_FAMILY};
+use sdpx_core::sys::tcp;
+use zerocopy::FromBytes;
 
-const SOCK_DIAG_BY_FAMILY: u16 = 20;
-const INET_DIAG_INFO: u16 = 2;
-const TCP_LISTEN: u8 = 10;
 /// ESTABLISHED, FIN_WAIT1, FIN_WAIT2, CLOSE_WAIT, LAST_ACK, LISTEN and CLOSING.
-const STATES: u32 = 1 << 1 | 1 << 4 | 1 << 5 | 1 << 8 | 1 << 9 | 1 << TCP_LISTEN | 1 << 11;
+const STATES: u32 = 1 << 1 | 1 << 4 | 1 << 5 | 1 << 8 | 1 << 9 | 1 << LISTENING | 1 << 11;
 /// The states in which the peer's FIN has arrived: CLOSE_WAIT, LAST_ACK and CLOSING.
 const FIN_RECEIVED: [u8; 3] = [8, 9, 11];
 
@@ -28,57 +26,6 @@ pub struct Sockets {
     /// By inode.
     pub connections: HashMap<u32, Connection>,
     listeners: HashSet<SocketAddr>,
-}
-
-/// `struct nlmsghdr`.
-#[derive(FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct Header {
-    length: u32,
-    kind: u16,
-    flags: u16,
-    sequence_and_sender: [u32; 2],
-}
-
-/// `struct inet_diag_req_v2`, behind its header.
-#[derive(FromZeros, IntoBytes, Immutable)]
-#[repr(C)]
-struct Request {
-    header: Header,
-    family: u8,
-    protocol: u8,
-    extensions: u8,
-    padding: u8,
-    states: u32,
-    any_socket: [u8; 48],
-}
-
-/// `struct inet_diag_msg`.
-#[derive(FromBytes)]
-#[repr(C)]
-struct Reply {
-    family: u8,
-    state: u8,
-    _timer: [u8; 2],
-    ports: [network_endian::U16; 2],
-    addresses: [[u8; 16]; 2],
-    _interface_cookie_and_expiry: [u32; 4],
-    unread: u32,
-    _unsent_and_owner: [u32; 2],
-    inode: u32,
-}
-
-/// The start of `struct tcp_info`.
-#[derive(FromBytes)]
-#[repr(C)]
-struct TcpInfo {
-    _before: [u8; 128],
-    bytes_received: u64,
-    _segments: [u32; 2],
-    notsent_bytes: u32,
-    _between: [u8; 52],
-    bytes_sent: u64,
-    bytes_retrans: u64,
 }
 
 impl Sockets {
@@ -103,49 +50,38 @@ impl Sockets {
     }
 
     fn add_family(&mut self, family: libc::c_int) -> io::Result<()> {
-        let (kind, protocol) = (SocketType::DGRAM, Some(netlink::SOCK_DIAG));
-        let socket =
-            net::socket_with(AddressFamily::NETLINK, kind, SocketFlags::CLOEXEC, protocol)?;
-        let mut request = Request::new_zeroed();
-        request.header.length = size_of::<Request>() as u32;
-        request.header.kind = SOCK_DIAG_BY_FAMILY;
-        request.header.flags = (libc::NLM_F_REQUEST | libc::NLM_F_DUMP) as u16;
-        request.family = family as u8;
-        request.protocol = libc::IPPROTO_TCP as u8;
-        request.extensions = 1 << (INET_DIAG_INFO - 1);
-        request.states = STATES;
-        net::send(&socket, request.as_bytes(), SendFlags::empty())?;
-
+        let socket = diag::ask(family, STATES, None)?;
         let mut buffer = vec![0; 64 << 10];
         loop {
             let (length, _) = net::recv(&socket, &mut buffer[..], RecvFlags::empty())?;
             let mut rest = &buffer[..length];
             while let Ok((header, _)) = Header::read_from_prefix(rest) {
-                let body = take(&mut rest, size_of::<Header>(), header.length as usize)
+                let message = take(&mut rest, 0, header.length as usize)
+                    .filter(|message| message.len() >= size_of::<Header>())
                     .ok_or(io::ErrorKind::InvalidData)?;
                 if header.kind != SOCK_DIAG_BY_FAMILY {
                     // NLMSG_DONE and NLMSG_ERROR both start with zero or a negated errno.
-                    return match i32::read_from_prefix(body) {
+                    return match i32::read_from_prefix(&message[size_of::<Header>()..]) {
                         Ok((code @ ..0, _)) => Err(io::Error::from_raw_os_error(-code)),
                         _ => Ok(()),
                     };
                 }
-                self.add(body);
+                self.add(message);
             }
         }
     }
 
-    fn add(&mut self, body: &[u8]) -> Option<()> {
-        let (reply, mut attributes) = Reply::read_from_prefix(body).ok()?;
+    fn add(&mut self, message: &[u8]) -> Option<()> {
+        let (reply, mut attributes) = Reply::read_from_prefix(message).ok()?;
         let [local, peer] = [0, 1].map(|end| {
-            let bytes @ [a, b, c, d, ..] = reply.addresses[end];
+            let bytes @ [a, b, c, d, ..] = reply.id.addresses[end];
             let address = match libc::c_int::from(reply.family) {
                 libc::AF_INET => IpAddr::from([a, b, c, d]),
                 _ => IpAddr::from(bytes),
             };
-            SocketAddr::new(address, reply.ports[end].get())
+            SocketAddr::new(address, reply.id.ports[end].get())
         });
-        if reply.state == TCP_LISTEN {
+        if reply.state == LISTENING {
             self.listeners.insert(local);
             return Some(());
         }
@@ -153,7 +89,7 @@ impl Sockets {
             let ([length, kind], _) = <[u16; 2]>::read_from_prefix(attributes).ok()?;
             let value = take(&mut attributes, size_of::<[u16; 2]>(), length.into())?;
             if kind == INET_DIAG_INFO {
-                break TcpInfo::read_from_prefix(value).ok()?.0;
+                break tcp::Info::read_from_prefix(value).ok()?.0;
             }
         };
         // Where the FIN is counted as unread, it is also counted as received.
@@ -161,8 +97,7 @@ impl Sockets {
         let connection = Connection {
             local,
             peer,
-            sent: (info.bytes_sent + u64::from(info.notsent_bytes))
-                .saturating_sub(info.bytes_retrans),
+            sent: info.written(),
             received: (info.bytes_received).saturating_sub(reply.unread.max(fin).into()),
         };
         self.connections.insert(reply.inode, connection);
