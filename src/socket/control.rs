@@ -7,7 +7,7 @@ use std::time::Instant;
 use super::closing::Closing;
 use super::courtship::Courtship;
 use super::engagement::Engagement;
-use super::{Both, Direction, Socket, table};
+use super::{Both, Direction, Socket, plain, table};
 use crate::config::{Policy, Role};
 use crate::discovery::Sample;
 use crate::report::{self, ByteCounts, Reason, StreamRecord, Transport};
@@ -145,6 +145,7 @@ impl Control {
         let default = match (policy, self.courtship.is_on()) {
             (Policy::Tcp, _) => Reason::Settings,
             (_, true) => Reason::NoPeer,
+            (_, false) if !was_fast && self.is_busy_past_libc(socket) => Reason::IoPastLibc,
             (_, false) => Reason::NotBusy,
         };
         let reason = self.pin.or(self.reason).or((!was_fast).then_some(default));
@@ -184,12 +185,30 @@ impl Control {
 
     /// Takes whatever the kernel has counted so far as accounted for.
     pub fn rebase(&mut self, socket: &Socket, direction: Direction) {
-        let Some(Ok(positions)) = self.fd().map(tcp::positions) else {
-            return;
-        };
+        if let Some(uncounted) = self.measure_uncounted(socket, direction) {
+            self.uncounted[direction] = uncounted;
+        }
+    }
+
+    fn measure_uncounted(&self, socket: &Socket, direction: Direction) -> Option<u64> {
+        let positions = tcp::positions(self.fd()?).ok()?;
         let position = Both([positions.written, positions.consumed])[direction];
-        self.uncounted[direction] =
-            position.wrapping_sub(socket.tcp_bytes[direction].load(Relaxed));
+        Some(position.wrapping_sub(socket.tcp_bytes[direction].load(Relaxed)))
+    }
+
+    /// Whether the stream is busy with bytes that no hook saw and no other holder explains.
+    fn is_busy_past_libc(&self, socket: &Socket) -> bool {
+        let is_busy_unseen = |direction: Direction| {
+            let unseen = self.measure_uncounted(socket, direction).map(|uncounted| {
+                uncounted
+                    .wrapping_sub(self.uncounted[direction])
+                    .cast_signed()
+            });
+            socket.parked[direction].load(Relaxed) == 0 && unseen >= Some(plain::BUSY_BYTES)
+        };
+        !socket.is_shared()
+            && !self.may_be_held_elsewhere
+            && (is_busy_unseen(Direction::Out) || is_busy_unseen(Direction::In))
     }
 }
 

@@ -14,6 +14,7 @@ use crate::sys::{Buffers, Critical};
 const BUSY_CALLS: u32 = 32;
 /// ...where this many bytes count as one more call.
 const BYTES_PER_CALL: usize = 8 << 10;
+pub(super) const BUSY_BYTES: i64 = BUSY_CALLS as i64 * BYTES_PER_CALL as i64;
 /// This many empty reads in a row show a program that polls by reading.
 pub(super) const POLLING_READS: u32 = 16;
 
