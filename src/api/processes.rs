@@ -51,6 +51,7 @@ pub extern "C" fn after_fork_in_child() {
     signals::forget_handler();
     // Or the parent's peers would not see it die while we live.
     private_fd::close_all();
+    crate::sys::contained(crate::transport::rdma::after_fork_in_child);
     if let Some(Forking {
         sockets,
         sets,

@@ -71,15 +71,16 @@ pub(super) fn sleep_once(
     deadline: Option<Instant>,
     is_ready: &mut dyn FnMut() -> bool,
 ) -> Result<(), Errno> {
-    if session.is_on_rdma() {
-        let mut sleeper = Sleeper::new();
+    // Kept through a sleep on the futex too, so that the links know that someone relies on them.
+    let mut sleeper = session.is_on_rdma().then(Sleeper::new);
+    if let Some(sleeper) = &mut sleeper {
         if sleeper.watches_links()
             && let Some(armed) = Armed::new([(session, interest)].into_iter())
         {
             return if is_ready() {
                 Ok(())
             } else {
-                armed.sleep(&mut sleeper, critical, &mut PollFds::new(), deadline, None)
+                armed.sleep(sleeper, critical, &mut PollFds::new(), deadline, None)
             };
         }
     } else if rdma::is_in_use() {

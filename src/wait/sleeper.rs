@@ -44,7 +44,7 @@ impl Sleeper {
     }
 
     pub fn watches_links(&self) -> bool {
-        self.watch.is_some()
+        self.watch.as_ref().is_some_and(|watch| watch.fd() >= 0)
     }
 
     pub fn sleep(

@@ -3,6 +3,7 @@
 use once_cell::race::OnceBox;
 
 use super::bindings::{IBV_TRANSPORT_IB, Ibverbs, ibv_context, ibv_device};
+use super::fork::Count;
 use super::owned::{Owned, Protected};
 use crate::report::Reason;
 use crate::transport::rdma::cm::DeviceName;
@@ -28,6 +29,7 @@ fn library() -> Result<&'static Ibverbs, Reason> {
 
 /// Calls `visit` with the adapters that have a provider.
 fn with_devices<R>(visit: impl FnOnce(&[*mut ibv_device]) -> R) -> Result<R, Reason> {
+    let _call = Count::call()?;
     let library = library()?;
     let mut count = 0;
     // SAFETY: a list that is not null has `count` entries, and lasts until it is freed.
@@ -56,10 +58,12 @@ pub struct Device {
     pub(super) library: &'static Ibverbs,
     _descriptors: [Protected; 2],
     pub(super) context: Owned<ibv_context>,
+    _count: Count,
 }
 
 impl Device {
     pub fn open(name: DeviceName) -> Result<Self, Reason> {
+        let _call = Count::call()?;
         let library = library()?;
         // SAFETY: the devices are valid while the list is, and an opened one for as long as its
         // context. The context outlives the protection of its descriptors, by the order of fields.
@@ -87,6 +91,7 @@ impl Device {
                 library,
                 _descriptors: descriptors,
                 context,
+                _count: Count::open_device(),
             })
         })?
     }

@@ -2,6 +2,7 @@
 
 mod bindings;
 mod device;
+mod fork;
 mod owned;
 mod queue;
 pub mod simulated;
@@ -10,6 +11,7 @@ use std::ops::Range;
 use std::os::fd::RawFd;
 
 pub use device::{Device, load_library};
+pub use fork::after_fork_in_child;
 pub use queue::{Queue, RemoteRing};
 
 /// The sizes of a link. Both are powers of two, and both ends use the same.

@@ -7,6 +7,7 @@ use std::ptr::NonNull;
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
+use super::fork::Count;
 use crate::sys::{PrivateFd, real};
 
 /// A verbs object. Its holder drops it before the objects that it was made from.
@@ -39,6 +40,7 @@ impl<T> Owned<T> {
 
 impl<T> Drop for Owned<T> {
     fn drop(&mut self) {
+        let _call = Count::call();
         // SAFETY: the promise made to `new`; nothing else destroys the object.
         unsafe { (self.destroy)(self.as_ptr()) };
     }

@@ -11,6 +11,7 @@ use rustix::fs::{OFlags, fcntl_setfl};
 use rustix::io::Errno;
 
 use super::bindings::*;
+use super::fork::Count;
 use super::owned::{Owned, Pages, Protected, errno_from, last_errno};
 use super::{Broken, Completion, Device, Notify, POLL_BATCH, QueuePair, Shape, Write};
 use crate::report::Reason;
@@ -89,6 +90,7 @@ pub struct Queue {
 impl Queue {
     /// A queue pair for the path of `id`, with its receives posted.
     pub fn new(device: Arc<Device>, shape: Shape, id: &cm::Id) -> Result<Self, Reason> {
+        let _call = Count::call()?;
         let (verbs, context) = (device.library, device.context.as_ptr());
         // SAFETY: the context is open.
         let domain = unsafe { Owned::new(verbs.ibv_alloc_pd(context), verbs.ibv_dealloc_pd) }

@@ -1,0 +1,67 @@
+//! What a forked child inherits of libibverbs, which has no fork handlers of its own.
+
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
+
+use crate::report::Reason;
+
+/// The calls in progress that take the library's global locks.
+static CALLS: AtomicU32 = AtomicU32::new(0);
+/// A fork interrupted one of them, so those locks may be held for ever.
+static IS_POISONED: AtomicBool = AtomicBool::new(false);
+static OPEN_DEVICES: AtomicU32 = AtomicU32::new(0);
+
+/// Counts for as long as it lives.
+pub struct Count(&'static AtomicU32);
+
+impl Count {
+    fn new(counter: &'static AtomicU32) -> Self {
+        counter.fetch_add(1, SeqCst);
+        Self(counter)
+    }
+
+    /// Hold this while loading the library, or making or destroying its objects. Making `fork`
+    /// wait instead could deadlock with the allocator's or the loader's locks.
+    pub fn call() -> Result<Self, Reason> {
+        match IS_POISONED.load(SeqCst) {
+            true => Err(Reason::Resources),
+            false => Ok(Self::new(&CALLS)),
+        }
+    }
+
+    pub fn open_device() -> Self {
+        Self::new(&OPEN_DEVICES)
+    }
+}
+
+impl Drop for Count {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, SeqCst);
+    }
+}
+
+pub fn after_fork_in_child() {
+    if CALLS.swap(0, SeqCst) != 0 {
+        IS_POISONED.store(true, SeqCst);
+    }
+    if OPEN_DEVICES.swap(0, SeqCst) != 0 {
+        unmap_queues();
+    }
+}
+
+/// Some providers map their queues from the device file. A child that kept those mappings would
+/// keep its parent's context open, and with it block the device's removal.
+fn unmap_queues() {
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
+    let range = |line: &str| {
+        let (start, end) = line.split(' ').next()?.split_once('-')?;
+        let address = |digits| usize::from_str_radix(digits, 16).ok();
+        Some(address(start)?..address(end)?)
+    };
+    let is_queue = |line: &&str| line.contains(" /dev/infiniband/uverbs");
+    for range in maps.lines().filter(is_queue).filter_map(range) {
+        // SAFETY: the mapping belongs to a verbs context of the parent, which no child may use.
+        let _ = unsafe {
+            rustix::mm::munmap(std::ptr::without_provenance_mut(range.start), range.len())
+        };
+    }
+}
