@@ -10,6 +10,7 @@ mod courtship;
 mod custody;
 mod engagement;
 mod fork;
+mod pacing;
 mod plain;
 mod reading;
 mod replay;

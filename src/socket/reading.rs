@@ -8,6 +8,7 @@ use std::time::Instant;
 use rustix::io::Errno;
 
 use super::control::Control;
+use super::pacing::Pacing;
 use super::table::SOCKETS;
 use super::{Direction, Parked, Session, Socket};
 use crate::report::Reason;
@@ -19,14 +20,14 @@ use crate::transport::ring::{Consumer, Corrupt, PIECE};
 pub(super) struct Reader {
     consumer: Consumer,
     session: Arc<Session>,
+    pacing: Pacing,
 }
 
 impl Reader {
     pub fn new(session: &Arc<Session>) -> Self {
         Self {
             consumer: Consumer::new(session.end().clone()),
-            session: Arc::clone(session),
-        }
+            session: Arc::clone(session), pacing: Pacing::default() }
     }
 
     #[inline]
@@ -43,7 +44,14 @@ impl Reader {
 
     #[inline]
     fn read(&mut self, buffers: &mut Buffers, flags: c_int) -> Result<usize, Corrupt> {
-        let available = self.consumer.available(buffers.remaining())?;
+        let (known, wanted) = (self.consumer.known(), buffers.remaining());
+        if known < wanted && self.session.is_on_rdma() {
+            self.consumer.available(wanted)?;
+        } else if known < wanted {
+            let look = || self.consumer.available(wanted).map(|_| self.consumer.known() - known);
+            self.pacing.pace(self.session.take_answer(), look)?;
+        }
+        let available = self.consumer.known().min(wanted);
         if flags & libc::MSG_PEEK != 0 {
             self.copy(buffers, available, flags);
             return Ok(available);

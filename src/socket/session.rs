@@ -86,6 +86,8 @@ pub struct Session {
     pub(super) output_edges: AtomicU32,
     taken_slots: AtomicU8,
     nonblocking: AtomicBool,
+    /// This end has written since its reader last asked.
+    has_answered: AtomicBool,
     pub timeouts: Both<Timeout>,
 }
 
@@ -100,6 +102,7 @@ impl Session {
             output_edges: AtomicU32::new(0),
             taken_slots: AtomicU8::new(0),
             nonblocking: AtomicBool::new(false),
+has_answered: AtomicBool::new(false),
             timeouts: Both::default(),
         };
         session.read_options(socket);
@@ -191,6 +194,22 @@ impl Session {
     pub(super) fn announce(&self) {
         self.changes.fetch_add(1, SeqCst);
         self.end().doorbell().ring(Interest::ALL);
+    }
+
+    #[inline]
+    pub(super) fn note_write(&self) {
+        if !self.has_answered.load(Relaxed) {
+            self.has_answered.store(true, Relaxed);
+        }
+    }
+
+    #[inline]
+    pub(super) fn take_answer(&self) -> bool {
+        let has_answered = self.has_answered.load(Relaxed);
+        if has_answered {
+            self.has_answered.store(false, Relaxed);
+        }
+        has_answered
     }
 
     /// A write found no room. Epoll sets that had no cause to wait for room now have one.

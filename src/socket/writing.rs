@@ -107,6 +107,7 @@ impl Writer {
     #[inline]
     fn write(&mut self, source: &mut Source) -> Result<usize, Errno> {
         let mut written = 0;
+        self.session.note_write();
         while source.remaining() > 0 {
             let room = self.producer.room(source.remaining().min(PIECE));
             if room == 0 {

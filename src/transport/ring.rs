@@ -15,6 +15,10 @@ pub const CAPACITY: usize = 1 << 20;
 /// Large copies are published in pieces of this size, so that both ends copy at once.
 pub const PIECE: usize = 32 << 10;
 
+/// A cache line takes about as long to come from another core as this many bytes of small writes.
+const PREFETCH_DISTANCE: usize = 2048;
+const MOST_PREFETCHED: usize = 2048;
+
 const PAGE: usize = 4096;
 /// Set in the tail once the consumer may take no more.
 const FROZEN: u64 = 1 << 63;
@@ -263,7 +267,8 @@ impl Producer {
                 .outgoing()
                 .stretches(self.base, self.head, bytes.len());
         if self.head != self.base {
-            prefetch_to_write(first.wrapping_add(512));
+            let ahead = (0..bytes.len().min(MOST_PREFETCHED)).step_by(64);
+            ahead.for_each(|line| prefetch_to_write(first.wrapping_add(PREFETCH_DISTANCE + line)));
         }
         self.advance(bytes.len());
         // SAFETY: both stretches lie in the data, which no Rust reference covers.

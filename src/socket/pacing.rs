@@ -1,0 +1,47 @@
+//! Keeps a fast reader from slowing a writer of small messages.
+//!
+//! Each look at the ring's head takes that cache line from the writer, which then stalls for far
+//! longer than a write takes. So while messages pour in unanswered, the reader looks less often.
+
+use std::time::{Duration, Instant};
+
+use crate::transport::ring::PIECE;
+
+/// The time between looks in a flood, and so the most that pacing delays a byte.
+const INTERVAL: Duration = Duration::from_micros(6);
+/// Looks in quick succession, all with news, that make a flood.
+const FLOOD: u32 = 8;
+
+#[derive(Default)]
+pub(super) struct Pacing {
+    last_look: Option<Instant>,
+    streak: u32,
+}
+
+impl Pacing {
+    /// Makes the `look`, which tells how many bytes were new. A reader that `has_answered` since
+    /// the last one is in a dialogue, and never waits.
+    #[inline]
+    pub fn pace<E>(&mut self, has_answered: bool, look: impl FnOnce() -> Result<usize, E>) -> Result<(), E> {
+        if has_answered {
+            (self.streak, self.last_look) = (0, None);
+            return look().map(drop);
+        }
+        if let (FLOOD.., Some(last)) = (self.streak, self.last_look) {
+            while last.elapsed() < INTERVAL {
+                std::hint::spin_loop();
+            }
+        }
+        match look()? {
+            // One empty look is how an event loop ends its reads.
+            0 if self.streak < FLOOD => {}
+            1..PIECE => {
+                let now = Instant::now();
+                let is_quick = self.last_look.replace(now).is_some_and(|last| now - last < 2 * INTERVAL);
+                self.streak = if is_quick { FLOOD.min(self.streak + 1) } else { 0 };
+            }
+            _ => self.streak = 0,
+        }
+        Ok(())
+    }
+}
