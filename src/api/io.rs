@@ -171,7 +171,7 @@ pub fn receive<'a>(
     let (whole, mut done) = (buffers, 0);
     if socket.is_engaged() {
         real::pthread_testcancel();
-        done = socket.read_ring(fd, &mut buffers, flags);
+        done = socket.read_ring(&critical, fd, &mut buffers, flags);
         if done > 0 && (flags & MSG_WAITALL == 0 || buffers.remaining() == 0) {
             return finish(critical, Ok(done));
         }
@@ -182,6 +182,7 @@ pub fn receive<'a>(
     finish(critical, result)
 }
 
+#[inline(never)]
 fn receive_slowly<'a>(
     call: &mut Call,
     whole: Buffers<'a>,
@@ -197,7 +198,7 @@ fn receive_slowly<'a>(
             socket.pin(Reason::KernelOnlyCall("MSG_PEEK with MSG_WAITALL"));
             (call.done, buffers) = (0, whole);
         }
-        match socket.next_read_step(&mut buffers, flags) {
+        match socket.next_read_step(call.critical, &mut buffers, flags) {
             ReadStep::Retry => call.check_open()?,
             ReadStep::Kernel(parked) => {
                 let rest =
@@ -217,7 +218,7 @@ fn receive_slowly<'a>(
             ReadStep::Empty(session) => call.wait(&session)?,
         }
         if buffers.remaining() > 0 && (call.done == 0 || flags & MSG_PEEK == 0) {
-            call.done += socket.read_ring(call.fd, &mut buffers, flags);
+            call.done += socket.read_ring(call.critical, call.fd, &mut buffers, flags);
         }
     }
 }
@@ -292,7 +293,7 @@ fn write(
     let mut done = 0;
     if socket.is_engaged() {
         real::pthread_testcancel();
-        done = socket.write_ring(fd, &mut source)?;
+        done = socket.write_ring(critical, fd, &mut source)?;
         if done > 0 && source.remaining() == 0 {
             return Ok(done);
         }
@@ -302,13 +303,14 @@ fn write(
     call.end(result)
 }
 
+#[inline(never)]
 fn write_slowly(
     call: &mut Call,
     mut source: Source,
     own: impl FnOnce() -> isize,
 ) -> Result<usize, Errno> {
     loop {
-        match call.socket.next_write_step() {
+        match call.socket.next_write_step(call.critical) {
             WriteStep::Kernel(parked) => return write_in_kernel(call, parked, source, own),
             WriteStep::Shut if call.done == 0 => {
                 if call.flags & MSG_NOSIGNAL == 0 {
@@ -323,7 +325,9 @@ fn write_slowly(
             WriteStep::Full(session) => call.wait(&session)?,
             WriteStep::Held(session, changes) => call.wait_unseen(&session, changes)?,
         }
-        call.done += call.socket.write_ring(call.fd, &mut source)?;
+        call.done += call
+            .socket
+            .write_ring(call.critical, call.fd, &mut source)?;
         if source.remaining() == 0 {
             return Ok(0);
         }

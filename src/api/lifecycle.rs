@@ -36,6 +36,7 @@ pub fn start() {
         report::init(settings);
         if settings.listed {
             activate();
+            crate::sys::biased_lock::enable();
             procfs::own_descriptors()
                 .into_iter()
                 .for_each(descriptors::adopt);

@@ -270,7 +270,7 @@ impl Socket {
         let end = session.end();
         let is_drained = || {
             end.published().wrapping_sub(end.acknowledged()) < least
-                || lock(&self.writer.0).is_none()
+                || self.writer.0.lock().is_none()
         };
         while !is_drained() && Instant::now() < until {
             let before = end.acknowledged();

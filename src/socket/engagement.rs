@@ -214,13 +214,10 @@ impl Engagement {
     /// Lets the program's calls and waits follow the state machine.
     fn show(&self, socket: &Socket, is_fin_owed: bool) {
         let read_from = self.read_from();
-        let mut reader = lock(&socket.reader.0);
-        if read_from != ReadFrom::Ring {
-            *reader = None;
-        } else if reader.is_none() {
-            *reader = Some(Reader::new(&self.session));
+        if self.session.is_reading_ring() != (read_from == ReadFrom::Ring) {
+            *socket.reader.0.lock() =
+                (read_from == ReadFrom::Ring).then(|| Reader::new(&self.session));
         }
-        drop(reader);
         // An eager hold is invisible, and a write after `shutdown` fails without waiting.
         let looks_like_tcp = is_fin_owed || self.hold.is_some_and(|hold| hold.is_eager);
         let write_to = if looks_like_tcp {
@@ -423,8 +420,8 @@ impl Control {
         let Some(mut engagement) = self.engagement.take() else {
             return;
         };
-        *lock(&socket.writer.0) = None;
-        *lock(&socket.reader.0) = None;
+        *socket.writer.0.lock() = None;
+        *socket.reader.0.lock() = None;
         for direction in [Direction::Out, Direction::In] {
             engagement.count(direction, &mut self.carried[direction]);
         }

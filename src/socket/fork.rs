@@ -10,6 +10,7 @@ use super::table::POOL;
 use super::writing::Writer;
 use super::{Both, Kind, Session, Socket};
 use crate::report::Reason;
+use crate::sys::biased_lock::Guard;
 use crate::sys::pool::Shelves;
 use crate::sys::sync::lock;
 
@@ -17,8 +18,8 @@ struct Locked {
     socket: &'static Socket,
     control: MutexGuard<'static, Control>,
     session: MutexGuard<'static, Option<Arc<Session>>>,
-    writer: MutexGuard<'static, Option<Writer>>,
-    reader: MutexGuard<'static, Option<Reader>>,
+    writer: Guard<'static, Option<Writer>>,
+    reader: Guard<'static, Option<Reader>>,
 }
 
 /// Every socket's locks, so that the child inherits no change half made.
@@ -34,8 +35,8 @@ impl ForkLocks {
             socket,
             control: lock(&socket.control),
             session: lock(&socket.session),
-            writer: lock(&socket.writer.0),
-            reader: lock(&socket.reader.0),
+            writer: socket.writer.0.lock(),
+            reader: socket.reader.0.lock(),
         };
         let mut locks = Self {
             sockets: pool.all.iter().map(lock_all).collect(),

@@ -32,6 +32,7 @@ pub use reading::ReadStep;
 pub use session::{Edges, Look, Session, Timeout};
 pub use writing::{Source, WriteStep};
 
+use crate::sys::biased_lock::BiasedLock;
 use crate::sys::sync::lock;
 use control::Control;
 use reading::Reader;
@@ -94,9 +95,9 @@ pub struct Socket {
     control: Mutex<Control>,
     session: Mutex<Option<Arc<Session>>>,
     /// Present while writes go to the ring.
-    writer: OwnLine<Mutex<Option<Writer>>>,
+    writer: OwnLine<BiasedLock<Option<Writer>>>,
     /// Present while reads come from the ring.
-    reader: OwnLine<Mutex<Option<Reader>>>,
+    reader: OwnLine<BiasedLock<Option<Reader>>>,
 }
 
 impl Socket {
@@ -115,7 +116,7 @@ impl Socket {
     }
 
     pub fn is_reading_or_writing_ring(&self) -> bool {
-        lock(&self.reader.0).is_some() || lock(&self.writer.0).is_some()
+        self.reader.0.lock().is_some() || self.writer.0.lock().is_some()
     }
 
     /// Tells a waiter whether the socket has been closed and reused meanwhile.

@@ -22,7 +22,11 @@ impl Pacing {
     /// Makes the `look`, which tells how many bytes were new. A reader that `has_answered` since
     /// the last one is in a dialogue, and never waits.
     #[inline]
-    pub fn pace<E>(&mut self, has_answered: bool, look: impl FnOnce() -> Result<usize, E>) -> Result<(), E> {
+    pub fn pace<E>(
+        &mut self,
+        has_answered: bool,
+        look: impl FnOnce() -> Result<usize, E>,
+    ) -> Result<(), E> {
         if has_answered {
             (self.streak, self.last_look) = (0, None);
             return look().map(drop);
@@ -37,8 +41,15 @@ impl Pacing {
             0 if self.streak < FLOOD => {}
             1..PIECE => {
                 let now = Instant::now();
-                let is_quick = self.last_look.replace(now).is_some_and(|last| now - last < 2 * INTERVAL);
-                self.streak = if is_quick { FLOOD.min(self.streak + 1) } else { 0 };
+                let is_quick = self
+                    .last_look
+                    .replace(now)
+                    .is_some_and(|last| now - last < 2 * INTERVAL);
+                self.streak = if is_quick {
+                    FLOOD.min(self.streak + 1)
+                } else {
+                    0
+                };
             }
             _ => self.streak = 0,
         }

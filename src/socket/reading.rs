@@ -14,7 +14,7 @@ use super::{Direction, Parked, Session, Socket};
 use crate::report::Reason;
 use crate::stream::{ReadFrom, Stream, TcpState};
 use crate::sys::sync::lock;
-use crate::sys::{Buffers, tcp};
+use crate::sys::{Buffers, Critical, tcp};
 use crate::transport::ring::{Consumer, Corrupt, PIECE};
 
 pub(super) struct Reader {
@@ -27,7 +27,9 @@ impl Reader {
     pub fn new(session: &Arc<Session>) -> Self {
         Self {
             consumer: Consumer::new(session.end().clone()),
-            session: Arc::clone(session), pacing: Pacing::default() }
+            session: Arc::clone(session),
+            pacing: Pacing::default(),
+        }
     }
 
     #[inline]
@@ -48,7 +50,11 @@ impl Reader {
         if known < wanted && self.session.is_on_rdma() {
             self.consumer.available(wanted)?;
         } else if known < wanted {
-            let look = || self.consumer.available(wanted).map(|_| self.consumer.known() - known);
+            let look = || {
+                self.consumer
+                    .available(wanted)
+                    .map(|_| self.consumer.known() - known)
+            };
             self.pacing.pace(self.session.take_answer(), look)?;
         }
         let available = self.consumer.known().min(wanted);
@@ -84,8 +90,14 @@ pub enum ReadStep {
 impl Socket {
     /// Reads what the ring has. Reads nothing unless the stream is on it.
     #[inline]
-    pub fn read_ring(&'static self, fd: RawFd, buffers: &mut Buffers, flags: c_int) -> usize {
-        let mut guard = lock(&self.reader.0);
+    pub fn read_ring(
+        &'static self,
+        critical: &Critical,
+        fd: RawFd,
+        buffers: &mut Buffers,
+        flags: c_int,
+    ) -> usize {
+        let mut guard = self.reader.0.lock_often(critical);
         let Some(reader) = guard.as_mut().filter(|_| SOCKETS.holds(fd, self)) else {
             return 0;
         };
@@ -106,11 +118,19 @@ impl Socket {
         })
     }
 
-    pub fn next_read_step(&'static self, buffers: &mut Buffers, flags: c_int) -> ReadStep {
+    pub fn next_read_step(
+        &'static self,
+        critical: &Critical,
+        buffers: &mut Buffers,
+        flags: c_int,
+    ) -> ReadStep {
         if let Some(parked) = self.park(Direction::In) {
             return ReadStep::Kernel(parked);
         }
-        if let Some(reader) = lock(&self.reader.0)
+        if let Some(reader) = self
+            .reader
+            .0
+            .lock_often(critical)
             .as_ref()
             .filter(|reader| reader.session.is_reading_steadily())
         {

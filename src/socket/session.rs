@@ -102,7 +102,7 @@ impl Session {
             output_edges: AtomicU32::new(0),
             taken_slots: AtomicU8::new(0),
             nonblocking: AtomicBool::new(false),
-has_answered: AtomicBool::new(false),
+            has_answered: AtomicBool::new(false),
             timeouts: Both::default(),
         };
         session.read_options(socket);
@@ -160,8 +160,12 @@ has_answered: AtomicBool::new(false),
         self.end().far_version() != self.seen_version.load(Relaxed)
     }
 
+    pub(super) fn is_reading_ring(&self) -> bool {
+        self.view().has(View::READS_RING)
+    }
+
     pub fn has_input(&self) -> bool {
-        self.view().has(View::READS_RING) && self.end().has_news()
+        self.is_reading_ring() && self.end().has_news()
     }
 
     /// Whether an empty ring means no more than that the peer has not written yet.

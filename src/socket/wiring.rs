@@ -11,7 +11,6 @@ use super::replay::{self, Guard};
 use super::writing::Writer;
 use super::{Both, Direction, Session, Socket};
 use crate::stream::{FRAME_SIZE, Io, Status, TcpBroken, TcpState};
-use crate::sys::sync::lock;
 use crate::sys::tcp::{self, Phase};
 use crate::transport::ring::Producer;
 
@@ -122,7 +121,7 @@ impl Io for Wiring<'_> {
     fn switch_writes(&mut self) -> Option<u64> {
         let written = self.accounted_position(Direction::Out)?;
         replay::push(self.fd);
-        *lock(&self.socket.writer.0) =
+        *self.socket.writer.0.lock() =
             Some(Writer::new(self.session, replay::early_window(self.fd)));
         Some(written)
     }
@@ -137,7 +136,11 @@ impl Io for Wiring<'_> {
     }
 
     fn stop_writes(&mut self) -> u64 {
-        self.books.stopped = lock(&self.socket.writer.0)
+        self.books.stopped = self
+            .socket
+            .writer
+            .0
+            .lock()
             .take()
             .map(Writer::into_producer);
         let head = self.books.stopped.as_ref().map_or(0, Producer::head);

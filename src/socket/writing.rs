@@ -10,8 +10,7 @@ use rustix::io::Errno;
 use super::table::SOCKETS;
 use super::{Direction, Parked, Session, Socket};
 use crate::stream::WriteTo;
-use crate::sys::sync::lock;
-use crate::sys::{Buffers, real};
+use crate::sys::{Buffers, Critical, real};
 use crate::transport::ring::{PIECE, Producer};
 
 /// Where a write's bytes come from.
@@ -144,8 +143,13 @@ pub enum WriteStep {
 impl Socket {
     /// Writes what fits into the ring. Writes nothing unless the stream is plainly on it.
     #[inline]
-    pub fn write_ring(&'static self, fd: RawFd, source: &mut Source) -> Result<usize, Errno> {
-        let mut guard = lock(&self.writer.0);
+    pub fn write_ring(
+        &'static self,
+        critical: &Critical,
+        fd: RawFd,
+        source: &mut Source,
+    ) -> Result<usize, Errno> {
+        let mut guard = self.writer.0.lock_often(critical);
         let Some(writer) = guard
             .as_mut()
             .filter(|writer| writer.is_watched && SOCKETS.holds(fd, self))
@@ -163,11 +167,14 @@ impl Socket {
         written
     }
 
-    pub fn next_write_step(&'static self) -> WriteStep {
+    pub fn next_write_step(&'static self, critical: &Critical) -> WriteStep {
         if let Some(parked) = self.park(Direction::Out) {
             return WriteStep::Kernel(parked);
         }
-        if let Some(writer) = lock(&self.writer.0)
+        if let Some(writer) = self
+            .writer
+            .0
+            .lock_often(critical)
             .as_ref()
             .filter(|writer| writer.is_watched)
         {
@@ -184,7 +191,9 @@ impl Socket {
                 WriteTo::Tcp => WriteStep::Kernel(Parked::new(self, Direction::Out)),
                 WriteTo::Ring => {
                     engagement.wake_watchdog(fd, Instant::now());
-                    lock(&self.writer.0)
+                    self.writer
+                        .0
+                        .lock()
                         .iter_mut()
                         .for_each(|writer| writer.is_watched = true);
                     WriteStep::Retry
@@ -203,14 +212,16 @@ impl Socket {
     }
 
     pub(super) fn set_window(&self, window: usize) {
-        lock(&self.writer.0)
+        self.writer
+            .0
+            .lock()
             .iter_mut()
             .for_each(|writer| writer.producer.set_window(window));
     }
 
     /// Lets the writer go idle, unless it has written again.
     pub(super) fn rest_writer(&self) -> bool {
-        lock(&self.writer.0).as_mut().is_none_or(|writer| {
+        self.writer.0.lock().as_mut().is_none_or(|writer| {
             writer.is_watched = writer.session.end().acknowledged() != writer.producer.head();
             writer.producer.trim();
             !writer.is_watched

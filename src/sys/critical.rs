@@ -8,6 +8,7 @@ use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{Ordering, compiler_fence};
 
+use super::biased_lock::Mark;
 use super::{real, signals};
 
 /// Shared only between a thread and its own signal handlers.
@@ -21,6 +22,8 @@ pub(super) struct ThreadState {
     pub interrupts: Cell<bool>,
     /// One of the program's handlers is running.
     pub is_in_handler: Cell<bool>,
+    /// Made when a lock first favours this thread.
+    pub mark: Cell<Option<&'static Mark>>,
     /// The next sleep's time-out. Putting off a signal zeroes it, so that no sleep can start late.
     pub timeout: UnsafeCell<libc::timespec>,
 }
@@ -33,6 +36,7 @@ thread_local! {
             to_unblock: Cell::new(0),
             interrupts: Cell::new(false),
             is_in_handler: Cell::new(false),
+            mark: Cell::new(None),
             timeout: UnsafeCell::new(libc::timespec { tv_sec: 0, tv_nsec: 0 }),
         }
     };

@@ -1,5 +1,6 @@
 //! What living inside another program takes: signals, fork, descriptors and the real libc.
 
+pub mod biased_lock;
 mod buffers;
 pub mod critical;
 pub mod diag;

@@ -269,6 +269,10 @@ impl Producer {
         if self.head != self.base {
             let ahead = (0..bytes.len().min(MOST_PREFETCHED)).step_by(64);
             ahead.for_each(|line| prefetch_to_write(first.wrapping_add(PREFETCH_DISTANCE + line)));
+            // The consumer's own prefetcher runs past the head, and takes back the nearest lines.
+            for distance in [128, 256, 512] {
+                prefetch_to_write(first.wrapping_add(bytes.len() + distance));
+            }
         }
         self.advance(bytes.len());
         // SAFETY: both stretches lie in the data, which no Rust reference covers.
