@@ -1,4 +1,4 @@
-//! The two ways to export a libc name.
+//! The ways to export a libc name.
 
 /// Exports each function under all of its names. In the body, `own` calls the next definition
 /// with the same arguments, and `next` with others.
@@ -18,6 +18,36 @@ macro_rules! hooks {
                 let next = |$($argument),*| sdpx_core::next_function!($name: fn($($kind),*) -> $result)($($argument),*);
                 let ($own, $next) = (|| next($($argument),*), next);
                 $body
+            }
+        }
+    };
+}
+
+/// As `hooks!`, for calls that concern sdpx only when their first argument is one of its sockets.
+/// Any other call is a jump: each return after a system call is a mispredicted branch.
+macro_rules! socket_hooks {
+    ($(fn [$($name:ident)|+] $arguments:tt -> $result:ty = |$own:pat_param| $body:expr;)*) => {
+        $($(socket_hooks!(@one $name $arguments -> $result = |$own| $body);)+)*
+    };
+    (@one $name:ident ($fd:ident: $first:ty $(, $argument:ident: $kind:ty)*) -> $result:ty = |$own:pat_param| $body:expr) => {
+        #[unsafe(no_mangle)]
+        unsafe extern "C-unwind" fn $name($fd: $first $(, $argument: $kind)*) -> $result {
+            #[inline(always)]
+            unsafe fn next($fd: $first $(, $argument: $kind)*) -> $result {
+                // SAFETY: as in `hooks!`.
+                unsafe { sdpx_core::next_function!($name: fn($first $(, $kind)*) -> $result)($fd $(, $argument)*) }
+            }
+            #[inline(never)]
+            unsafe extern "C-unwind" fn on_socket($fd: $first $(, $argument: $kind)*) -> $result {
+                // SAFETY: as in `hooks!`.
+                unsafe {
+                    let $own = || next($fd $(, $argument)*);
+                    $body
+                }
+            }
+            // SAFETY: as in `hooks!`.
+            unsafe {
+                if sdpx_core::api::is_socket($fd) { on_socket($fd $(, $argument)*) } else { next($fd $(, $argument)*) }
             }
         }
     };

@@ -18,36 +18,37 @@ fn kernel_only<R>(name: &'static str, fds: &[c_int], own: impl FnOnce() -> R) ->
     own()
 }
 
-hooks! {
+socket_hooks! {
     fn [read | __read](fd: c_int, start: *mut c_void, length: usize) -> isize =
-        |own, _| io::receive(fd, || unless_empty(Buffers::single(start, length)), 0, own);
+        |own| io::receive(fd, || unless_empty(Buffers::single(start, length)), 0, own);
     fn [readv](fd: c_int, vector: *const iovec, count: c_int) -> isize =
-        |own, _| io::receive(fd, || unless_empty(Buffers::vector(vector, count as usize)), 0, own);
+        |own| io::receive(fd, || unless_empty(Buffers::vector(vector, count as usize)), 0, own);
     fn [recv | __recv](fd: c_int, start: *mut c_void, length: usize, flags: c_int) -> isize =
-        |own, _| io::receive(fd, || Buffers::single(start, length), flags, own);
+        |own| io::receive(fd, || Buffers::single(start, length), flags, own);
     fn [recvfrom](fd: c_int, start: *mut c_void, length: usize, flags: c_int, from: *mut sockaddr, from_length: *mut socklen_t) -> isize =
-        |own, _| messages::receive_from(fd, Buffers::single(start, length), flags, from, from_length, own);
+        |own| messages::receive_from(fd, Buffers::single(start, length), flags, from, from_length, own);
+    // A buffer that is too small goes to libc, which ends the program.
+    fn [__read_chk](fd: c_int, start: *mut c_void, length: usize, room: usize) -> isize =
+        |own| io::receive(fd, || unless_empty(Buffers::single(start, length)).filter(|_| length <= room), 0, own);
+    fn [__recv_chk](fd: c_int, start: *mut c_void, length: usize, room: usize, flags: c_int) -> isize =
+        |own| io::receive(fd, || Buffers::single(start, length).filter(|_| length <= room), flags, own);
+    fn [__recvfrom_chk](fd: c_int, start: *mut c_void, length: usize, room: usize, flags: c_int, from: *mut sockaddr, from_length: *mut socklen_t) -> isize =
+        |own| messages::receive_from(fd, Buffers::single(start, length).filter(|_| length <= room), flags, from, from_length, own);
+    fn [write | __write](fd: c_int, start: *const c_void, length: usize) -> isize =
+        |own| io::send(fd, || Buffers::single(start, length), 0, own);
+    fn [writev](fd: c_int, vector: *const iovec, count: c_int) -> isize =
+        |own| io::send(fd, || unless_empty(Buffers::vector(vector, count as usize)), 0, own);
+    fn [send | __send](fd: c_int, start: *const c_void, length: usize, flags: c_int) -> isize =
+        |own| io::send(fd, || Buffers::single(start, length), flags, own);
+    fn [sendto](fd: c_int, start: *const c_void, length: usize, flags: c_int, to: *const sockaddr, to_length: socklen_t) -> isize =
+        |own| io::send(fd, || Buffers::single(start, length), flags, own);
+}
+
+hooks! {
     fn [recvmsg](fd: c_int, message: *mut msghdr, flags: c_int) -> isize =
         |own, _| messages::receive(fd, message, flags, own);
     fn [recvmmsg](fd: c_int, vector: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) -> c_int =
         |own, _| messages::receive_batch(fd, vector, count, flags, timeout, own);
-
-    // A buffer that is too small goes to libc, which ends the program.
-    fn [__read_chk](fd: c_int, start: *mut c_void, length: usize, room: usize) -> isize =
-        |own, _| io::receive(fd, || unless_empty(Buffers::single(start, length)).filter(|_| length <= room), 0, own);
-    fn [__recv_chk](fd: c_int, start: *mut c_void, length: usize, room: usize, flags: c_int) -> isize =
-        |own, _| io::receive(fd, || Buffers::single(start, length).filter(|_| length <= room), flags, own);
-    fn [__recvfrom_chk](fd: c_int, start: *mut c_void, length: usize, room: usize, flags: c_int, from: *mut sockaddr, from_length: *mut socklen_t) -> isize =
-        |own, _| messages::receive_from(fd, Buffers::single(start, length).filter(|_| length <= room), flags, from, from_length, own);
-
-    fn [write | __write](fd: c_int, start: *const c_void, length: usize) -> isize =
-        |own, _| io::send(fd, || Buffers::single(start, length), 0, own);
-    fn [writev](fd: c_int, vector: *const iovec, count: c_int) -> isize =
-        |own, _| io::send(fd, || unless_empty(Buffers::vector(vector, count as usize)), 0, own);
-    fn [send | __send](fd: c_int, start: *const c_void, length: usize, flags: c_int) -> isize =
-        |own, _| io::send(fd, || Buffers::single(start, length), flags, own);
-    fn [sendto](fd: c_int, start: *const c_void, length: usize, flags: c_int, to: *const sockaddr, to_length: socklen_t) -> isize =
-        |own, _| io::send(fd, || Buffers::single(start, length), flags, own);
     fn [sendmsg](fd: c_int, message: *const msghdr, flags: c_int) -> isize =
         |own, _| messages::send(fd, message, flags, own);
     fn [sendmmsg](fd: c_int, vector: *mut mmsghdr, count: c_uint, flags: c_int) -> c_int =

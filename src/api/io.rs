@@ -130,6 +130,16 @@ impl<'a> Call<'a> {
         }
     }
 
+    #[inline(always)]
+    fn own_call(
+        &self,
+        parked: Parked,
+        moved: Option<Buffers>,
+        own: impl FnOnce() -> isize,
+    ) -> Result<usize, Errno> {
+        self.count(parked, moved, self.critical.outside(|| real::checked(own)))
+    }
+
     /// The program's own call if nothing has been moved yet, or else one for the rest.
     fn in_kernel(
         &self,
@@ -138,11 +148,20 @@ impl<'a> Call<'a> {
         own: impl FnOnce() -> isize,
         rest: impl FnOnce() -> Result<usize, Errno>,
     ) -> Result<usize, Errno> {
-        let result = if self.done == 0 {
-            self.critical.outside(|| real::checked(own))
+        if self.done == 0 {
+            self.own_call(parked, moved, own)
         } else {
-            rest()
-        };
+            self.count(parked, moved, rest())
+        }
+    }
+
+    #[inline]
+    fn count(
+        &self,
+        parked: Parked,
+        moved: Option<Buffers>,
+        result: Result<usize, Errno>,
+    ) -> Result<usize, Errno> {
         if self.direction == Direction::In && self.flags & MSG_PEEK != 0 {
             return result;
         }
@@ -152,7 +171,7 @@ impl<'a> Call<'a> {
 
 /// Any call of the `read` and `recv` families. `buffers` gives `None` for arguments that the
 /// kernel must judge.
-#[inline]
+#[inline(always)]
 pub fn receive<'a>(
     fd: RawFd,
     buffers: impl FnOnce() -> Option<Buffers<'a>>,
@@ -177,7 +196,10 @@ pub fn receive<'a>(
         }
     }
     let mut call = Call::new(&critical, socket, fd, flags, Direction::In, done);
-    let result = receive_slowly(&mut call, whole, buffers, own);
+    let result = match socket.park(Direction::In).filter(|_| done == 0) {
+        Some(parked) => call.own_call(parked, (flags & MSG_TRUNC == 0).then_some(buffers), own),
+        None => receive_slowly(&mut call, whole, buffers, own),
+    };
     let result = call.end(result);
     finish(critical, result)
 }
@@ -224,7 +246,7 @@ fn receive_slowly<'a>(
 }
 
 /// Any call of the `write` and `send` families, with `buffers` as for [`receive`].
-#[inline]
+#[inline(always)]
 pub fn send<'a>(
     fd: RawFd,
     buffers: impl FnOnce() -> Option<Buffers<'a>>,
@@ -280,7 +302,7 @@ pub unsafe fn send_file(
     finish(critical, result)
 }
 
-#[inline]
+#[inline(always)]
 fn write(
     critical: &Critical,
     socket: &'static Socket,
@@ -299,7 +321,11 @@ fn write(
         }
     }
     let mut call = Call::new(critical, socket, fd, flags, Direction::Out, done);
-    let result = write_slowly(&mut call, source, own);
+    let result = match (socket.park(Direction::Out).filter(|_| done == 0), source) {
+        (Some(parked), Source::Memory(buffers)) => call.own_call(parked, Some(buffers), own),
+        (Some(parked), Source::File { .. }) => call.own_call(parked, None, own),
+        (None, source) => write_slowly(&mut call, source, own),
+    };
     call.end(result)
 }
 

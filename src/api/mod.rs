@@ -20,6 +20,12 @@ use crate::socket::Socket;
 use crate::socket::table::SOCKETS;
 use crate::sys::{Critical, real};
 
+/// Whether sdpx follows the descriptor as a TCP socket.
+#[inline]
+pub fn is_socket(fd: RawFd) -> bool {
+    SOCKETS.get(fd).is_some()
+}
+
 /// The socket behind a descriptor, unless it is not ours or sdpx itself is the caller.
 #[inline]
 fn enter(fd: RawFd) -> Option<(Critical, &'static Socket)> {

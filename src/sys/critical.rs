@@ -92,7 +92,7 @@ impl Critical {
     }
 
     /// Steps out for a call that may block in the kernel or run the program's handlers.
-    #[inline]
+    #[inline(always)]
     pub fn outside<R>(&self, call: impl FnOnce() -> R) -> R {
         struct Reenter(&'static ThreadState);
         impl Drop for Reenter {

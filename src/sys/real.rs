@@ -140,6 +140,7 @@ pub fn set_errno(value: c_int) {
 }
 
 /// A C call's count or error, with `errno` left as it was.
+#[inline(always)]
 pub fn checked<T: TryInto<usize>>(call: impl FnOnce() -> T) -> Result<usize, Errno> {
     let before = errno();
     call().try_into().map_err(|_| {

@@ -137,11 +137,14 @@ impl Finder for LocalFinder {
         {
             return Err(Reason::OtherHost);
         }
-        // Searches hold descriptors, and may take only a small share of the program's.
-        if self.quests.len() as u64 > getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 16 {
+        let is_client = search.role == Role::Client;
+        // Listeners may take only a small share of the program's descriptors.
+        if is_client
+            && self.quests.len() as u64
+                > getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 16
+        {
             return Err(Reason::Resources);
         }
-        let is_client = search.role == Role::Client;
         let rendezvous = meeting::rendezvous(if is_client {
             endpoints
         } else {
