@@ -155,6 +155,27 @@ pub(super) fn pass_on(fd: RawFd) {
     }
 }
 
+/// Adopts what the program was started with. Sockets past the usual limit stay on TCP.
+pub(super) fn adopt_inherited() {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
+    let numbers = 0..limit.unwrap_or(u64::MAX).min(libc::FD_SETSIZE as u64) as RawFd;
+    // One `poll` tells which are open, far quicker than /proc does.
+    let mut probes: Vec<_> = numbers
+        .map(|fd| libc::pollfd {
+            fd,
+            events: 0,
+            revents: 0,
+        })
+        .collect();
+    // SAFETY: the array outlives the call.
+    if unsafe { libc::poll(probes.as_mut_ptr(), probes.len() as _, 0) } >= 0 {
+        probes
+            .iter()
+            .filter(|probe| probe.revents != libc::POLLNVAL)
+            .for_each(|probe| adopt(probe.fd));
+    }
+}
+
 /// Starts to follow a descriptor that came from another program, if it is a TCP socket.
 pub(super) fn adopt(fd: RawFd) {
     forget_stale(fd);

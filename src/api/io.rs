@@ -24,6 +24,9 @@ const RING_SEND_FLAGS: c_int = MSG_DONTWAIT
     | libc::MSG_CONFIRM
     | MSG_WAITALL;
 
+const SPECIAL_FILE: Reason =
+    Reason::KernelOnlyCall("sendfile from a file that cannot simply be read");
+
 /// One call of the program's on one socket.
 struct Call<'a> {
     critical: &'a Critical,
@@ -284,12 +287,9 @@ pub unsafe fn send_file(
     };
     // SAFETY: the program's descriptor, for the length of its call.
     let file = unsafe { BorrowedFd::borrow_raw(file) };
-    let is_regular = || {
-        rustix::fs::fstat(file)
-            .map(|status| rustix::fs::FileType::from_raw_mode(status.st_mode).is_file())
-    };
-    if socket.is_engaged() && is_regular() == Ok(false) {
-        socket.pin(Reason::KernelOnlyCall("sendfile from a special file"));
+    // Only a read at an offset fails by itself where the file cannot seek.
+    if socket.is_engaged() && offset.is_null() && rustix::fs::tell(file).is_err() {
+        socket.pin(SPECIAL_FILE);
     }
     // SAFETY: the caller's promise. The real call writes to it as well, hence the cell.
     let offset = unsafe { offset.cast::<std::cell::Cell<i64>>().as_ref() };
@@ -315,7 +315,7 @@ fn write(
     let mut done = 0;
     if socket.is_engaged() {
         real::pthread_testcancel();
-        done = socket.write_ring(critical, fd, &mut source)?;
+        done = write_ring(critical, socket, fd, &mut source);
         if done > 0 && source.remaining() == 0 {
             return Ok(done);
         }
@@ -327,6 +327,20 @@ fn write(
         (None, source) => write_slowly(&mut call, source, own),
     };
     call.end(result)
+}
+
+/// Only a file can fail to give its bytes, and the kernel then knows what to answer.
+#[inline]
+fn write_ring(
+    critical: &Critical,
+    socket: &'static Socket,
+    fd: RawFd,
+    source: &mut Source,
+) -> usize {
+    socket.write_ring(critical, fd, source).unwrap_or_else(|_| {
+        socket.pin(SPECIAL_FILE);
+        0
+    })
 }
 
 #[inline(never)]

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use super::descriptors;
 use crate::config::Settings;
 use crate::report;
-use crate::sys::{Critical, contained, per_process, procfs, real, signals};
+use crate::sys::{Critical, contained, per_process, real, signals};
 
 /// The library has not started, or the program is not listed: every call passes through.
 const DORMANT: u8 = 0;
@@ -37,9 +37,7 @@ pub fn start() {
         if settings.listed {
             activate();
             crate::sys::biased_lock::enable();
-            procfs::own_descriptors()
-                .into_iter()
-                .for_each(descriptors::adopt);
+            descriptors::adopt_inherited();
         }
     });
 }

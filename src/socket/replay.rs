@@ -13,6 +13,11 @@ const SO_MEMINFO: c_int = 55;
 const SO_BUF_LOCK: c_int = 72;
 const SEND_BUFFER_IS_LOCKED: c_int = 1;
 
+/// A process's streams divide this much between them, so that many rings neither take much memory
+/// nor fall out of the cache.
+const SHARED_WINDOW: usize = 16 << 20;
+const LEAST_SHARE: usize = 128 << 10;
+
 fn send_buffer(fd: BorrowedFd) -> usize {
     option::<c_int>(fd, libc::SOL_SOCKET, libc::SO_SNDBUF).map_or(0, |size| size as usize)
 }
@@ -36,12 +41,12 @@ fn largest_request() -> usize {
 /// without the peer reading, and no more than the program has asked to buffer.
 pub fn full_window(fd: BorrowedFd) -> usize {
     let own = send_buffer(fd);
-    if option::<c_int>(fd, libc::SOL_SOCKET, SO_BUF_LOCK)
-        .is_ok_and(|locks| locks & SEND_BUFFER_IS_LOCKED != 0)
-    {
-        return own.min(own.max(2 * largest_request()) * 3 / 4);
-    }
-    own.max(2 * largest_request()) * 3 / 4
+    let is_chosen = option::<c_int>(fd, libc::SOL_SOCKET, SO_BUF_LOCK)
+        .is_ok_and(|locks| locks & SEND_BUFFER_IS_LOCKED != 0);
+    let fits = own.max(2 * largest_request()) * 3 / 4;
+    let share = (SHARED_WINDOW / super::service::engaged_count().max(1)).max(LEAST_SHARE);
+    fits.min(share)
+        .min(if is_chosen { own } else { usize::MAX })
 }
 
 /// As [`full_window`], while earlier bytes still take up the queue.

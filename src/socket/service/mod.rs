@@ -8,7 +8,7 @@ mod worker;
 
 use std::collections::BTreeSet;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::Instant;
@@ -54,9 +54,15 @@ struct Running {
 static RUNNING: PerProcess<Mutex<Option<Running>>> = PerProcess::new();
 /// While not zero, no stream upgrades. A child keeps only what was made permanent.
 static PAUSES: PerProcess<AtomicU32> = PerProcess::new();
+static ENGAGED: PerProcess<AtomicUsize> = PerProcess::new();
 static IS_RETIRED: AtomicBool = AtomicBool::new(false);
 /// The main thread has ended, so the service thread could be all that keeps the process alive.
 static HAS_MAIN_ENDED: PerProcess<AtomicBool> = PerProcess::new();
+
+/// How many sockets have a session.
+pub(super) fn engaged_count() -> usize {
+    ENGAGED.get().load(SeqCst)
+}
 
 pub fn is_paused() -> bool {
     IS_RETIRED.load(SeqCst) || PAUSES.get().load(SeqCst) != 0
@@ -190,8 +196,14 @@ impl Service {
         }
     }
 
+    fn edit_watched(&self, edit: impl FnOnce(&mut BTreeSet<u32>) -> bool) {
+        let watched = &mut lock(&self.inbox).watched;
+        edit(watched);
+        ENGAGED.get().store(watched.len(), SeqCst);
+    }
+
     pub(super) fn watch(&self, socket: &Socket, fd: BorrowedFd) -> Result<(), Errno> {
-        lock(&self.inbox).watched.insert(socket.index);
+        self.edit_watched(|watched| watched.insert(socket.index));
         let events =
             EventFlags::IN | EventFlags::OUT | EventFlags::RDHUP | EventFlags::PRI | EventFlags::ET;
         let token = u64::from(socket.life() & worker::LIFE_MASK) << 32 | u64::from(socket.index);
@@ -199,7 +211,7 @@ impl Service {
     }
 
     pub(super) fn unwatch(&self, socket: &Socket, fd: BorrowedFd) {
-        lock(&self.inbox).watched.remove(&socket.index);
+        self.edit_watched(|watched| watched.remove(&socket.index));
         let _ = epoll::delete(self.events.as_fd(), fd);
     }
 }
