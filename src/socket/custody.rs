@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use rustix::mm::{self, MapFlags, ProtFlags};
 use rustix::thread::futex;
 
-use super::closing::HANDOVER_PATIENCE;
+use super::returning::HANDOVER_PATIENCE;
 use super::{Both, Direction, Socket};
 use crate::report::Reason;
 use crate::sys::PerProcess;

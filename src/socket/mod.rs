@@ -14,6 +14,7 @@ mod pacing;
 mod plain;
 mod reading;
 mod replay;
+mod returning;
 pub mod service;
 mod session;
 pub mod table;
@@ -23,12 +24,13 @@ mod writing;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
-pub use closing::{part_from_all, return_all, settle};
+pub use closing::part_from_all;
 pub use control::{Kind, Registration, Watcher};
 pub use custody::release_sandboxed_custody;
 pub use fork::ForkLocks;
 pub use plain::Parked;
 pub use reading::ReadStep;
+pub use returning::{return_all, settle};
 pub use session::{Edges, Look, Session, Timeout};
 pub use writing::{Source, WriteStep};
 
