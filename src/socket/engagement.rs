@@ -48,6 +48,8 @@ pub(super) struct Engagement {
     /// `None` until there is a peer.
     pub stream: Option<Stream>,
     pub hold: Option<Hold>,
+    /// As of the last view that waiters were shown.
+    was_held_eagerly: bool,
     pub books: Books,
     watchdog: Option<Watchdog>,
     /// When the service thread will next look unasked.
@@ -123,8 +125,8 @@ impl Engagement {
             self.books.has_tcp_news = true;
             self.session.tcp_input_edges.fetch_add(1, SeqCst);
         }
-        let shows_tcp =
-            self.write_to() == WriteTo::Tcp || self.hold.is_some_and(|hold| hold.is_eager);
+        // Under an eager hold nothing has been written, so room is no news.
+        let shows_tcp = self.write_to() == WriteTo::Tcp;
         if state != TcpState::Open || (events & libc::POLLOUT != 0 && shows_tcp) {
             self.session.output_edges.fetch_add(1, SeqCst);
         }
@@ -212,24 +214,23 @@ impl Engagement {
     }
 
     /// Lets the program's calls and waits follow the state machine.
-    fn show(&self, socket: &Socket, is_fin_owed: bool) {
+    fn show(&mut self, socket: &Socket, is_fin_owed: bool) {
         let read_from = self.read_from();
         if self.session.is_reading_ring() != (read_from == ReadFrom::Ring) {
             *socket.reader.0.lock() =
                 (read_from == ReadFrom::Ring).then(|| Reader::new(&self.session));
         }
         // An eager hold is invisible, and a write after `shutdown` fails without waiting.
-        let looks_like_tcp = is_fin_owed || self.hold.is_some_and(|hold| hold.is_eager);
+        let is_held_eagerly = self.hold.is_some_and(|hold| hold.is_eager);
+        let may_have_written = !std::mem::replace(&mut self.was_held_eagerly, is_held_eagerly);
+        let looks_like_tcp = is_fin_owed || is_held_eagerly;
         let write_to = if looks_like_tcp {
             WriteTo::Tcp
         } else {
             self.write_to()
         };
-        self.session.show(View::new(
-            read_from,
-            write_to,
-            self.books.tcp != TcpState::Open,
-        ));
+        let view = View::new(read_from, write_to, self.books.tcp != TcpState::Open);
+        self.session.show(view, may_have_written);
     }
 }
 
@@ -267,6 +268,7 @@ impl Control {
             service: Arc::clone(service),
             stream: has_peer.then(|| Stream::new(marks, now)),
             hold,
+            was_held_eagerly: hold.is_some_and(|hold| hold.is_eager),
             books: Books {
                 tcp: replaced
                     .as_ref()

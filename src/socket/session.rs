@@ -179,10 +179,10 @@ impl Session {
         self.changes.load(Acquire)
     }
 
-    pub(super) fn show(&self, view: View) {
+    pub(super) fn show(&self, view: View, may_have_written: bool) {
         let changed = self.view.swap(view.0, SeqCst) ^ view.0;
         // A write that found the old destination full may find room in the new one.
-        if changed & (View::WRITES_RING | View::WRITES_TCP) != 0 {
+        if may_have_written && changed & (View::WRITES_RING | View::WRITES_TCP) != 0 {
             self.output_edges.fetch_add(1, SeqCst);
         }
         if changed != 0 {
@@ -191,7 +191,7 @@ impl Session {
     }
 
     pub(super) fn finish(&self) {
-        self.show(View::OVER);
+        self.show(View::OVER, false);
     }
 
     /// Makes every waiter look again.

@@ -66,6 +66,16 @@ impl Managed {
         (self.is_spent, self.input, self.output) = (false, None, None);
     }
 
+    /// Whether the program has been told of room, and has never lacked it in this session.
+    pub fn has_told_first_room(&self) -> bool {
+        self.output == Some(0) && self.session.edges().output == 0
+    }
+
+    /// Takes the room that the session began with as reported.
+    pub fn skip_first_room(&mut self) {
+        self.output = Some(0);
+    }
+
     pub fn disarm(&self) {
         self.session.end().doorbell().disarm(self.slot);
     }

@@ -189,6 +189,9 @@ impl Ledger {
             return;
         };
         let entry = &self.entries[key];
+        // An eager stream's stand-in gives way to its pipe before any write: that is no edge.
+        let knows_of_room = matches!(&entry.place, Place::Managed(old) if old.has_told_first_room())
+            && entry.socket.is_eager();
         let must_move = match (&entry.place, entry.socket.session()) {
             (Place::Managed(managed), Some(session)) if Arc::ptr_eq(&managed.session, &session) => {
                 false
@@ -204,6 +207,9 @@ impl Ledger {
         };
         if must_move && self.place(set, key).is_err() {
             log::error!("descriptor {fd} could not be put back into its epoll set");
+        }
+        if let (true, Some(managed)) = (must_move && knows_of_room, self.entries[key].managed()) {
+            managed.skip_first_room();
         }
     }
 
