@@ -174,8 +174,7 @@ impl Control {
             _ => policy,
         };
         self.kind = Kind::Stream(Some(role), policy);
-        let is_nonblocking = rustix::fs::fcntl_getfl(fd)
-            .is_ok_and(|flags| flags.contains(rustix::fs::OFlags::NONBLOCK));
+        let is_nonblocking = tcp::is_nonblocking(fd);
         let has_read = socket.tcp_bytes[Direction::In].load(Relaxed) > 0;
         if policy == Policy::Tcp {
             self.leave(None);
@@ -262,6 +261,8 @@ impl Control {
                     .engagement
                     .as_ref()
                     .and_then(|engagement| engagement.hold)
+                    // A bulk reader may be asleep in the kernel, and get ready only after more bytes.
+                    .filter(|hold| hold.is_eager)
                     .map(|hold| Hold {
                         until: hold
                             .until
@@ -337,6 +338,15 @@ impl Socket {
             Policy::Prefer if is_eager => self.court(critical, Some(EAGER_PATIENCE)),
             _ => {}
         }
+    }
+
+    pub fn may_upgrade(&self) -> bool {
+        let control = lock(&self.control);
+        control.pin.is_none()
+            && matches!(
+                control.kind,
+                Kind::Stream(_, Policy::Prefer | Policy::Require)
+            )
     }
 
     pub fn become_listener(&self, policy: Policy) {

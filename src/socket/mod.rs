@@ -48,6 +48,14 @@ pub enum Direction {
 
 impl Direction {
     const BOTH: [Self; 2] = [Self::Out, Self::In];
+
+    /// `SO_SNDTIMEO` or `SO_RCVTIMEO`.
+    pub fn timeout(self, socket: std::os::fd::BorrowedFd) -> Option<std::time::Duration> {
+        use rustix::net::sockopt::{Timeout, socket_timeout};
+        socket_timeout(socket, Both([Timeout::Send, Timeout::Recv])[self])
+            .ok()
+            .flatten()
+    }
 }
 
 /// One value for each direction.

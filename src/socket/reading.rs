@@ -1,7 +1,7 @@
 //! The program's reads from an engaged socket.
 
 use std::ffi::c_int;
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -204,8 +204,7 @@ impl Control {
             // A peek cannot look past the switch.
             engagement.leave(Some(Reason::KernelOnlyCall("MSG_PEEK during a switch")));
         }
-        let flags = flags & !libc::MSG_WAITALL | libc::MSG_DONTWAIT;
-        let result = buffers.kernel_call(libc::SYS_recvmsg, fd.as_raw_fd(), flags, None);
+        let result = buffers.try_tcp(libc::SYS_recvmsg, fd, usize::MAX, flags);
         match result {
             Err(Errno::AGAIN) => return ReadStep::Empty(session),
             Ok(length) => buffers.take(length, |_, _| ()),

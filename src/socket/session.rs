@@ -110,21 +110,12 @@ impl Session {
     }
 
     pub(super) fn read_options(&self, socket: BorrowedFd) {
-        let flags = rustix::fs::fcntl_getfl(socket);
-        self.nonblocking.store(
-            flags.is_ok_and(|flags| flags.contains(rustix::fs::OFlags::NONBLOCK)),
-            Relaxed,
-        );
-        for (direction, name) in [
-            (Direction::Out, libc::SO_SNDTIMEO),
-            (Direction::In, libc::SO_RCVTIMEO),
-        ] {
-            let [seconds, micros] =
-                tcp::option::<[u64; 2]>(socket, libc::SOL_SOCKET, name).unwrap_or_default();
-            self.timeouts[direction].0.store(
-                seconds.saturating_mul(1_000_000).saturating_add(micros),
-                Relaxed,
-            );
+        self.nonblocking.store(tcp::is_nonblocking(socket), Relaxed);
+        for direction in Direction::BOTH {
+            let micros = direction.timeout(socket).map_or(0, |timeout| {
+                timeout.as_micros().try_into().unwrap_or(u64::MAX)
+            });
+            self.timeouts[direction].0.store(micros, Relaxed);
         }
     }
 

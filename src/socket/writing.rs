@@ -33,6 +33,14 @@ impl Source<'_> {
         }
     }
 
+    #[inline]
+    pub fn buffers(&self) -> Option<Buffers<'_>> {
+        match self {
+            Self::Memory(buffers) => Some(*buffers),
+            Self::File { .. } => None,
+        }
+    }
+
     /// Puts up to `room` bytes.
     #[inline]
     fn fill(&mut self, producer: &mut Producer, room: usize) -> Result<usize, Errno> {

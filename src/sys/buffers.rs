@@ -1,12 +1,12 @@
 //! A program's buffers, and how far a call has come in them.
 
 use std::ffi::c_int;
-use std::os::fd::RawFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 
 use libc::iovec;
 use rustix::io::Errno;
 
-use super::{Critical, real};
+use super::real;
 
 /// The most that the kernel moves in one call.
 pub const MOST_PER_CALL: usize = 0x7fff_f000;
@@ -96,39 +96,40 @@ impl<'a> Buffers<'a> {
         });
     }
 
-    /// `SYS_sendmsg` or `SYS_recvmsg` on the remaining bytes, without stepping.
-    /// A call that may block is made outside the `Critical` given.
-    pub fn kernel_call(
-        &self,
+    /// `SYS_sendmsg` or `SYS_recvmsg` on at most `most` bytes, without waiting or stepping.
+    pub fn try_tcp(
+        mut self,
         call: std::ffi::c_long,
-        fd: RawFd,
+        fd: BorrowedFd,
+        most: usize,
         flags: c_int,
-        blocking: Option<&Critical>,
     ) -> Result<usize, Errno> {
-        let begun = (self.current.iov_len > 0).then_some(&self.current);
-        let parts: smallvec::SmallVec<[iovec; 8]> =
-            begun.into_iter().chain(self.rest).copied().collect();
+        let mut parts = smallvec::SmallVec::<[iovec; 8]>::new();
+        self.take(most.min(self.remaining), |start, iov_len| {
+            parts.push(iovec {
+                iov_base: start.cast(),
+                iov_len,
+            })
+        });
         // SAFETY: all zeroes is an empty message.
         let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
-        (message.msg_iov, message.msg_iovlen) = (parts.as_ptr().cast_mut(), parts.len());
-        let mut make = || {
-            // SAFETY: the constructors' callers vouch for the stretches.
-            real::checked(|| unsafe {
-                real::syscall(
-                    call,
-                    fd.into(),
-                    &raw mut message as _,
-                    flags.into(),
-                    0,
-                    0,
-                    0,
-                )
-            })
-        };
-        match blocking {
-            Some(critical) => critical.outside(make),
-            None => make(),
-        }
+        (message.msg_iov, message.msg_iovlen) = (parts.as_mut_ptr(), parts.len());
+        let (fd, flags) = (
+            fd.as_raw_fd(),
+            flags & !libc::MSG_WAITALL | libc::MSG_DONTWAIT,
+        );
+        // SAFETY: the constructors' callers vouch for the stretches.
+        real::checked(|| unsafe {
+            real::syscall(
+                call,
+                fd.into(),
+                &raw mut message as _,
+                flags.into(),
+                0,
+                0,
+                0,
+            )
+        })
     }
 }
 

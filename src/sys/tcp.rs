@@ -54,6 +54,10 @@ pub fn is_tcp(fd: BorrowedFd) -> bool {
         && local_address(fd).is_ok()
 }
 
+pub fn is_nonblocking(fd: BorrowedFd) -> bool {
+    rustix::fs::fcntl_getfl(fd).is_ok_and(|flags| flags.contains(rustix::fs::OFlags::NONBLOCK))
+}
+
 /// An option's value; what the kernel does not fill is zero.
 pub fn option<T: FromBytes + IntoBytes>(
     fd: BorrowedFd,
