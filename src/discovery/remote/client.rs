@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 
-use super::fabric::{Fabric, SETUP};
+use super::fabric::{Connection, Fabric, SETUP};
 use super::messages::{Answer, Door, Offer, Query, Reply, Step, Terms, Ticket, seal, unseal};
 use super::proof::{Agreement, Lengths, Proof};
 use super::timers::Timers;
@@ -18,8 +18,6 @@ use crate::transport::rdma::cm::{self, Service};
 use crate::transport::rdma::verbs::Queue;
 use crate::transport::rdma::{ChannelId, LinkId, Opening, reason_for};
 
-/// Each offer is one guess at the stream's first bytes.
-const MOST_OFFERS: u8 = 3;
 /// Bounds the queue pairs that callers can make us hold.
 const MOST_LINKS: u8 = 3;
 /// The pause between tries for a port that another identifier holds.
@@ -44,9 +42,9 @@ struct Wait {
     ticket: Ticket,
     is_listening: bool,
     has_seen_peer: bool,
-    offers: u8,
+
     links: u8,
-    attempts: Vec<Attempt>,
+    attempt: Option<Attempt>,
     /// What to report if the time runs out.
     reason: Reason,
 }
@@ -124,9 +122,9 @@ impl Client {
             ticket: random(),
             is_listening: false,
             has_seen_peer: false,
-            offers: 0,
+
             links: 0,
-            attempts: Vec::new(),
+            attempt: None,
             reason: Reason::NoPeer,
         };
         self.by_name.insert(name(&search), search.id);
@@ -196,16 +194,9 @@ impl Client {
         let Some((&(_, ip, _), _)) = listeners.find(|(_, it)| it.id.number() == number) else {
             return;
         };
-        let is_there = |wait: &&Wait| wait.search.endpoints.local.ip() == ip;
-        let lost: Vec<_> = self
-            .waits
-            .values()
-            .filter(is_there)
-            .map(|wait| wait.search.id)
-            .collect();
-        for id in lost {
-            self.end(fabric, id, Finding::Failed(Reason::NoRdmaDevice));
-        }
+        self.fail_where(fabric, Reason::NoRdmaDevice, |wait| {
+            wait.search.endpoints.local.ip() == ip
+        });
     }
 
     /// Dropping `request` refuses it, just as the kernel does where nobody listens.
@@ -230,6 +221,12 @@ impl Client {
         );
         let id = *self.by_name.get(&name)?;
         let wait = self.waits.get_mut(&id)?;
+        if query.withdrawn != Ticket::default() {
+            if query.withdrawn == wait.ticket {
+                self.end(fabric, id, Finding::Failed(Reason::PeerDeclined));
+            }
+            return None;
+        }
         let lengths = Lengths::of(&wait.search);
         let reply = Reply {
             door: self.listeners.0.get(&(Service::Link, local.ip(), 0))?.door,
@@ -290,13 +287,25 @@ impl Client {
         self.links.contains_key(&link)
     }
 
-    pub fn on_link_closed(&mut self, link: LinkId) {
+    pub fn on_link_closed(&mut self, fabric: &mut Fabric, link: LinkId) {
         if let Some(ip) = self.links.remove(&link) {
             self.listeners.release(Service::Link, ip, 0);
+            self.fail_where(fabric, Reason::LinkFailed, |wait| {
+                wait.attempt
+                    .as_ref()
+                    .is_some_and(|attempt| attempt.link == link)
+            });
         }
     }
 
-    /// A failed attempt leaves the search on: it may have been an impostor's.
+    fn fail_where(&mut self, fabric: &mut Fabric, reason: Reason, is_lost: impl Fn(&Wait) -> bool) {
+        let lost = self.waits.values().filter(|wait| is_lost(wait));
+        for id in lost.map(|wait| wait.search.id).collect::<Vec<_>>() {
+            self.end(fabric, id, Finding::Failed(reason));
+        }
+    }
+
+    /// One guess ends the search either way, so that the stream's writers need not wait for it.
     pub fn on_step(&mut self, fabric: &mut Fabric, link: LinkId, ticket: Ticket, step: Step) {
         let Some(connection) = fabric.connection(link) else {
             return;
@@ -312,43 +321,52 @@ impl Client {
             return;
         };
         let id = wait.search.id;
-        let earlier = wait
-            .attempts
-            .extract_if(.., |attempt| attempt.link == link)
-            .next();
-        match (step, earlier) {
-            (Step::Offer(offer), _) => {
-                let answer = wait
-                    .answer(fabric, link, &offer)
-                    .inspect_err(|&why| wait.reason = why);
-                let step = match answer {
-                    Ok(answer) => Step::Answer(answer),
-                    Err(Reason::Unproven) => Step::Refuse,
-                    Err(_) => Step::Withdraw,
-                };
-                connection.say(ticket, step);
+        let attempt = wait.attempt.take_if(|attempt| attempt.link == link);
+        let outcome = match (step, attempt) {
+            // Whoever came second must not spoil the first one's attempt.
+            (Step::Offer(_), _) if wait.attempt.is_some() => {
+                return connection.say(ticket, Step::Withdraw);
             }
-            (Step::Confirm(confirmation), Some(attempt)) => {
-                match attempt.agreement.verify(&confirmation) {
-                    Some(key) => {
-                        self.end(fabric, id, Finding::Found(attempt.opening.into_pipe(key)))
-                    }
-                    None => wait.reason = Reason::Unproven,
+            (Step::Offer(offer), None) => match wait.answer(connection, &offer) {
+                Ok(answer) => return connection.say(ticket, Step::Answer(answer)),
+                Err(reason) => {
+                    let is_unproven = reason == Reason::Unproven;
+                    connection.say(
+                        ticket,
+                        if is_unproven {
+                            Step::Refuse
+                        } else {
+                            Step::Withdraw
+                        },
+                    );
+                    Err(reason)
                 }
+            },
+            (_, None) => return,
+            (
+                Step::Confirm(confirmation),
+                Some(Attempt {
+                    opening, agreement, ..
+                }),
+            ) => {
+                let key = agreement.verify(&confirmation).ok_or(Reason::Unproven);
+                key.map(|key| opening.into_pipe(key))
             }
-            (Step::Refuse, Some(_)) => wait.reason = Reason::Unproven,
-            _ => {}
-        }
+            (Step::Withdraw, _) => Err(Reason::PeerDeclined),
+            _ => Err(Reason::Unproven),
+        };
+        self.end(
+            fabric,
+            id,
+            outcome.map_or_else(Finding::Failed, Finding::Found),
+        );
     }
 }
 
 impl Wait {
-    fn answer(&mut self, fabric: &Fabric, link: LinkId, offer: &Offer) -> Result<Answer, Reason> {
-        let connection = fabric.connection(link).ok_or(Reason::LinkFailed)?;
-        self.offers = self.offers.saturating_add(1);
-        let trust = Lengths::of(&self.search).trust_in(offer.lengths);
-        let trust = trust
-            .filter(|_| self.offers <= MOST_OFFERS)
+    fn answer(&mut self, connection: &Connection, offer: &Offer) -> Result<Answer, Reason> {
+        let trust = Lengths::of(&self.search)
+            .trust_in(offer.lengths)
             .ok_or(Reason::Unproven)?;
         let proof = Proof::start(&self.search, offer.lengths, &connection.binding);
         let share = proof.share();
@@ -361,8 +379,8 @@ impl Wait {
             share,
             confirmation: agreement.confirmation(),
         };
-        self.attempts.push(Attempt {
-            link,
+        self.attempt = Some(Attempt {
+            link: connection.link.id(),
             opening,
             agreement,
         });

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::calls::{Calls, Progress};
 use super::fabric::Fabric;
 use super::hosts::{Hosts, Path};
-use super::messages::{Query, Reply, seal, unseal};
+use super::messages::{Query, Reply, Ticket, seal, unseal};
 use super::proof::Lengths;
 use super::timers::Timers;
 use crate::discovery::{Finding, Search, SearchId};
@@ -24,6 +24,8 @@ enum Purpose {
     /// Asks for port 0, where nobody can listen. The kernel's refusal tells a host that RDMA reaches
     /// from one that it does not, whatever a stopped or hostile listener there does.
     Probe(Path),
+    /// Tells a client not to hold its writers back any longer.
+    Withdrawal(Path, Query),
 }
 
 struct Seeker {
@@ -52,6 +54,21 @@ impl LookUps {
         };
         self.seekers.insert(search.id, seeker);
         self.pauses.set(search.id, fabric.now);
+    }
+
+    pub fn withdraw(&mut self, fabric: &Fabric, search: &Search, ticket: Ticket) {
+        let ends = (search.endpoints.local, search.endpoints.peer);
+        let purpose = Purpose::Withdrawal(
+            path(search),
+            Query {
+                withdrawn: ticket,
+                ..query(search)
+            },
+        );
+        // If it cannot be sent, the client's own deadline ends its wait.
+        let _ = self
+            .calls
+            .place(fabric, Service::LookUp, ends, PATIENCE, purpose);
     }
 
     /// A look-up in flight is left to end by itself.
@@ -132,6 +149,7 @@ impl LookUps {
 
     fn on_silence(&mut self, fabric: &mut Fabric, purpose: Purpose) {
         match purpose {
+            Purpose::Withdrawal(..) => {}
             Purpose::Probe(path) => {
                 self.probed.remove(&path);
                 self.hosts.ban(path, fabric.now);
@@ -167,18 +185,22 @@ impl LookUps {
         let purpose = match self.calls.on_event(event)? {
             Progress::Ended(_, purpose) => purpose,
             Progress::Routed(id, purpose) => {
-                let seeker = match purpose {
-                    Purpose::Search(search, _) => self.seekers.get(search),
+                let query = match purpose {
+                    Purpose::Search(id, _) => {
+                        self.seekers.get(id).map(|seeker| query(&seeker.search))
+                    }
+                    Purpose::Withdrawal(_, query) => Some(*query),
                     Purpose::Probe(_) => None,
                 };
-                let data = seeker.map(|seeker| seal(&query(&seeker.search)));
+                let data = query.as_ref().map(seal);
                 if id.connect(0, &data.unwrap_or_default()).is_ok() {
                     return None;
                 }
                 self.calls.end(event.number)?.1
             }
         };
-        let (Purpose::Search(_, path) | Purpose::Probe(path)) = purpose;
+        let (Purpose::Search(_, path) | Purpose::Probe(path) | Purpose::Withdrawal(path, _)) =
+            purpose;
         if !matches!(event.kind, EventKind::Refused) {
             self.on_silence(fabric, purpose);
             return None;
@@ -203,5 +225,6 @@ fn query(search: &Search) -> Query {
         client_port: search.endpoints.peer.port().into(),
         server_port: search.endpoints.local.port().into(),
         lengths: Lengths::of(search),
+        withdrawn: Ticket::default(),
     }
 }

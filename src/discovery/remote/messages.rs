@@ -47,6 +47,8 @@ pub struct Query {
     pub client_port: U16,
     pub server_port: U16,
     pub lengths: Lengths,
+    /// Zeroes, or the ticket of a search that the server gives up with no link to say so on.
+    pub withdrawn: Ticket,
 }
 
 /// Where the client process takes links. A squatter cannot pass for another process: it can hold

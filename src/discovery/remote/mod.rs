@@ -81,7 +81,7 @@ impl Remote {
                 },
                 News::Closed(link, failure) => {
                     fabric.forget(link, failure);
-                    self.client.on_link_closed(link);
+                    self.client.on_link_closed(fabric, link);
                     self.server.on_link_closed(fabric, link);
                 }
             }
@@ -148,6 +148,10 @@ impl Finder for Remote {
             self.client.on_time(&mut self.fabric);
             self.look_ups.on_time(&mut self.fabric);
             self.server.on_time(&mut self.fabric);
+        }
+
+        for (search, ticket) in self.server.take_withdrawals() {
+            self.look_ups.withdraw(&self.fabric, &search, ticket);
         }
 
         self.wants_library = self.fabric.keeper.count() == 0 && self.has_seen_peer();

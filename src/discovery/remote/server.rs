@@ -55,6 +55,7 @@ pub struct Server {
     dials: HashMap<Process, Dial>,
     calls: Calls<Process>,
     timers: Timers<SearchId>,
+    withdrawals: Vec<(Search, Ticket)>,
 }
 
 impl Server {
@@ -92,15 +93,24 @@ impl Server {
     }
 
     pub fn cancel(&mut self, fabric: &Fabric, id: SearchId) {
-        if let Some(Suit {
+        let Some(Suit {
+            search,
             reply,
-            offered: Some((link, ..)),
+            offered,
             ..
         }) = self.remove(id)
-            && let Some(connection) = fabric.connection(link)
-        {
-            connection.say(reply.ticket, Step::Withdraw);
+        else {
+            return;
+        };
+        match offered.and_then(|(link, ..)| fabric.connection(link)) {
+            Some(connection) => connection.say(reply.ticket, Step::Withdraw),
+            None => self.withdrawals.push((search, reply.ticket)),
         }
+    }
+
+    /// The searches that were given up while no link could tell their clients.
+    pub fn take_withdrawals(&mut self) -> Vec<(Search, Ticket)> {
+        std::mem::take(&mut self.withdrawals)
     }
 
     fn remove(&mut self, id: SearchId) -> Option<Suit> {

@@ -1,6 +1,9 @@
 //! libibverbs, opened on first need, and the adapters that it opens.
 
+use std::ffi::CStr;
+
 use once_cell::race::OnceBox;
+use rustix::fs::{Access, AtFlags, CWD, accessat};
 
 use super::bindings::{IBV_TRANSPORT_IB, Ibverbs, ibv_context, ibv_device};
 use super::fork::Count;
@@ -79,6 +82,15 @@ impl Device {
             if (*device).transport_type != IBV_TRANSPORT_IB {
                 return Err(Reason::Iwarp);
             }
+            // libibverbs would wait seconds for the file to appear, and then lose the cause.
+            let file = CStr::from_ptr((*device).dev_name.as_ptr()).to_string_lossy();
+            accessat(
+                CWD,
+                format!("/dev/infiniband/{file}"),
+                Access::READ_OK | Access::WRITE_OK,
+                AtFlags::EACCESS,
+            )
+            .map_err(reason_for)?;
             let context = Owned::new(library.ibv_open_device(device), library.ibv_close_device)
                 .map_err(reason_for)?;
             let raw = context.as_ptr();

@@ -97,7 +97,8 @@ impl Queue {
             .map_err(reason_for)?;
         let writable = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
         let landing = Region::new(&device, &domain, shape.ring, writable)?;
-        let staging = Region::new(&device, &domain, shape.ring, 0)?;
+        // Writable, so that no kernel can pin the shared page of zeroes in place of ours.
+        let staging = Region::new(&device, &domain, shape.ring, IBV_ACCESS_LOCAL_WRITE)?;
 
         // SAFETY: each object is made from live ones. Both here and in `Self` it is dropped first.
         let create = || unsafe {
