@@ -17,6 +17,8 @@ static LIMIT: PerProcess<Mutex<()>> = PerProcess::new();
 
 /// `select` needs the numbers below this one.
 const FLOOR: u64 = 1024;
+/// The kernel's table grows to the highest number in use, and `fork` copies it.
+const HIGHEST_START: u64 = 65_536;
 
 /// A close-on-exec descriptor that the program cannot close.
 ///
@@ -71,10 +73,8 @@ fn duplicate_high(fd: BorrowedFd) -> Result<OwnedFd, Errno> {
     let _raising = lock(LIMIT.get());
     let limit = getrlimit(Resource::Nofile);
     let soft = limit.current.unwrap_or(u64::MAX);
-    if soft > FLOOR {
-        return fcntl_dupfd_cloexec(fd, FLOOR.min(soft - soft / 8) as RawFd);
-    }
-    if limit.maximum != limit.current
+    if soft <= HIGHEST_START
+        && limit.maximum != limit.current
         && setrlimit(
             Resource::Nofile,
             Rlimit {
@@ -88,7 +88,12 @@ fn duplicate_high(fd: BorrowedFd) -> Result<OwnedFd, Errno> {
         setrlimit(Resource::Nofile, limit)?;
         return moved;
     }
-    fcntl_dupfd_cloexec(fd, (soft - soft / 4) as RawFd)
+    let moved = fcntl_dupfd_cloexec(fd, FLOOR.min(soft - soft / 4) as RawFd)?;
+    // A program that is nearing its limit needs the last numbers more than we do.
+    if moved.as_raw_fd() as u64 >= soft - soft / 16 {
+        return Err(Errno::MFILE);
+    }
+    Ok(moved)
 }
 
 /// Keeps [`duplicate_high`] from showing a raised limit to the caller, or undoing its change.

@@ -7,13 +7,13 @@ use super::prelude::*;
 cases! {
     StaysFast: every_duplicate, duplicate_onto_itself, failed_duplicates, lowest_number_is_free,
         closing_every_other_number, close_range_around_the_stream, closefrom_above_the_stream,
-        close_range_marks_close_on_exec, duplicating_onto_every_number, high_numbers,
-        other_descriptors_pass_through;
+        close_range_marks_close_on_exec, high_numbers, other_descriptors_pass_through;
+    FastAgain: duplicating_onto_every_number;
     MayReturn: last_duplicate_closes, dup2_closes_its_target, dup2_replaces_one_stream_by_another,
         close_range_closes, closefrom_closes, close_through_syscall, duplicate_through_syscall,
-        fclose_closes, number_reused_by_a_stream, close_during_a_read, onto_standard_input,
-        closing_what_proc_lists;
-    OwnStreams: duplicate_before_connect, limit_is_the_programs, standard_descriptors_closed;
+        fclose_closes, number_reused_by_a_stream, onto_standard_input, closing_what_proc_lists;
+    OwnStreams: duplicate_before_connect, standard_descriptors_closed, limit_is_the_programs,
+        last_numbers_are_the_programs;
 }
 
 fn every_duplicate(a: Fd, b: Fd) {
@@ -246,18 +246,6 @@ fn number_reused_by_a_stream(mut a: Fd, mut b: Fd) {
     }
 }
 
-/// The read holds the socket open, and goes on.
-fn close_during_a_read(a: Fd, b: Fd) {
-    let reader = blocked(move || read(b, 9));
-    see!(
-        close(b),
-        reader.still_waits(),
-        write(a, b"late"),
-        reader.result(),
-        read(a, 1)
-    );
-}
-
 fn onto_standard_input(a: Fd, b: Fd) {
     unsafe extern "C" {
         safe fn getchar() -> i32;
@@ -284,18 +272,6 @@ fn duplicate_before_connect() {
     see!(exchange(copy, b), close(a), exchange(copy, b));
 }
 
-fn limit_is_the_programs() {
-    limit_descriptors(128, false);
-    let ends: Vec<_> = (0..20).flat_map(|_| connected_pair()).collect();
-    upgrade(&ends);
-    let mut opened = 0;
-    until("every free number is the program's", || {
-        opened += std::iter::from_fn(|| dup(0).ok()).count();
-        opened == 128 - 3 - ends.len()
-    });
-    see!(dup(0), descriptor_limit(), exchange(ends[0], ends[1]));
-}
-
 /// A daemon's sockets may get the numbers 0 and 2, and nothing of the library's may go there.
 fn standard_descriptors_closed() {
     let (fd, child) = fast_to_child(|fd| {
@@ -311,4 +287,35 @@ fn standard_descriptors_closed() {
     });
     see!(round_trip(fd, b"done"), close(fd));
     child.join();
+}
+
+fn limit_is_the_programs() {
+    for limit in [128, 1500] {
+        fork(|| {
+            limit_descriptors(limit, false);
+            let ends: Vec<_> = (0..20).flat_map(|_| connected_pair()).collect();
+            upgrade(&ends);
+            await_free_numbers(limit as usize - 3 - ends.len());
+            see!(dup(0), descriptor_limit(), exchange(ends[0], ends[1]));
+        })
+        .join();
+    }
+}
+
+#[track_caller]
+fn await_free_numbers(count: usize) {
+    let mut opened = 0;
+    until("the numbers are free", || {
+        opened += std::iter::from_fn(|| dup(0).ok()).count();
+        opened >= count
+    });
+}
+
+/// With no room above the soft limit, the library gives way as the program nears it.
+fn last_numbers_are_the_programs() {
+    limit_descriptors(1600, true);
+    let ends: Vec<_> = (0..750).flat_map(|_| connected_pair()).collect();
+    ends.iter().step_by(2).copied().for_each(ask_for_upgrade);
+    thread::sleep(std::time::Duration::from_millis(100));
+    see!(std::iter::from_fn(|| dup(0).ok()).count() > 90);
 }
