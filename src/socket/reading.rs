@@ -141,6 +141,12 @@ impl Socket {
             .unwrap_or(ReadStep::Retry)
     }
 
+    /// Whether the peer has put bytes in the ring that the program has not consumed.
+    pub fn has_ring_input(&self) -> bool {
+        self.session()
+            .is_some_and(|session| session.end().arrived() != session.end().consumed())
+    }
+
     /// `FIONREAD`, or `None` where the kernel knows.
     pub fn unread(&'static self) -> Option<usize> {
         self.session()?.pipe.with_carrier(|carrier| carrier.poll());
@@ -200,10 +206,6 @@ impl Control {
             return ReadStep::Empty(session);
         }
         let is_peek = flags & libc::MSG_PEEK != 0;
-        if is_peek && session.end().arrived() > 0 {
-            // A peek cannot look past the switch.
-            engagement.leave(Some(Reason::KernelOnlyCall("MSG_PEEK during a switch")));
-        }
         let result = buffers.try_tcp(libc::SYS_recvmsg, fd, usize::MAX, flags);
         match result {
             Err(Errno::AGAIN) => return ReadStep::Empty(session),

@@ -26,6 +26,10 @@ pub fn receive<'a>(
     };
     let Some(mut buffers) = buffers().filter(|_| flags & (libc::MSG_OOB | libc::MSG_ERRQUEUE) == 0)
     else {
+        if flags & (MSG_TRUNC | libc::MSG_ERRQUEUE) == MSG_TRUNC {
+            // The kernel discards bytes without looking at the buffer.
+            socket.pin(Reason::KernelOnlyCall("MSG_TRUNC without a buffer"));
+        }
         drop(critical);
         return own();
     };
@@ -81,6 +85,14 @@ fn receive_slowly<'a>(
                 }
             }
             ReadStep::Kernel(parked) => return call.own_call(parked, shown(buffers, flags), own),
+            ReadStep::Answered(Ok(1..))
+                if flags & MSG_PEEK != 0 && buffers.remaining() > 0 && socket.has_ring_input() =>
+            {
+                // A peek cannot look past the switch, so the rest must come on TCP first.
+                socket.return_now(Reason::KernelOnlyCall("MSG_PEEK during a switch"));
+                buffers = whole;
+                continue;
+            }
             ReadStep::Answered(Ok(length @ 1..)) => call.done += length,
             ReadStep::Answered(result) => return result,
             ReadStep::Empty(session) if whole.remaining() == 0 && session.has_input() => {

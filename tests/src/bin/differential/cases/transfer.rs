@@ -6,14 +6,15 @@ use super::prelude::*;
 
 cases! {
     StaysFast: read_and_write, writes_merge_and_split, vectored, vectored_limits, messages,
-        many_messages, addresses_are_ignored, positioned_calls, fortified_calls, peek,
-        peek_waits_for_all, wait_for_all, dont_wait, discard, more, zero_length, null_buffers,
-        error_queue_is_empty, sendfile_offsets, sendfile_errors, errno_survives_success;
+        many_messages, addresses_are_ignored, fortified_calls, peek, wait_for_all, dont_wait,
+        discard, more, zero_length, error_queue_is_empty, sendfile_offsets, sendfile_errors,
+        errno_survives_success;
     FastAgain: every_size, huge_buffers, huge_sendfile, both_write_before_reading,
         full_socket_drains, threads_share_a_writer, threads_share_a_reader;
     MayReturn: wait_for_all_meets_the_end, splice_in_and_out, sendfile_from_socket, urgent_data,
         urgent_data_inline, stdio_both_ways, stdio_flushes_at_exit, formatted_output,
-        calls_through_syscall, fortified_overflow_aborts, control_messages, zero_copy_flag;
+        calls_through_syscall, fortified_overflow_aborts, control_messages, zero_copy_flag,
+        positioned_calls, peek_waits_for_all, null_buffers, discard_into_null;
 }
 
 fn read_and_write(a: Fd, b: Fd) {
@@ -182,7 +183,12 @@ fn dont_wait(a: Fd, b: Fd) {
 fn discard(a: Fd, b: Fd) {
     deliver(a, b, b"abcdefgh");
     see!(recv(b, 2, MSG_TRUNC), recv(b, 2, MSG_TRUNC | MSG_PEEK));
-    see!(recv_into_null(b, 3, MSG_TRUNC), read(b, 9));
+    see!(read(b, 9));
+}
+
+fn discard_into_null(a: Fd, b: Fd) {
+    deliver(a, b, b"abcdefgh");
+    see!(recv_into_null(b, 3, MSG_TRUNC | MSG_DONTWAIT), read(b, 9));
 }
 
 fn more(a: Fd, b: Fd) {
