@@ -363,7 +363,13 @@ impl Control {
                     .all(|registration| !registration.in_kernel),
                 is_eager: self.courtship.is_eager,
             };
+            let was_alive = !stream.has_peer_died();
             stream.advance(&mut wiring, now)?;
+            let end = wiring.session.end();
+            if was_alive && stream.has_peer_died() && end.acknowledged() != end.published() {
+                // Its kernel did not know of the bytes that it left unread, and sent FIN for a reset.
+                socket.keep_error(rustix::io::Errno::CONNRESET);
+            }
             if wiring.books.is_miscounted && stream.reason().is_none() {
                 // Another holder's bytes are no reason never to try again.
                 let reason = if socket.is_shared() {

@@ -179,6 +179,11 @@ impl Stream {
         self.sender == Sender::Live
     }
 
+    /// Whether the peer's process ended with the stream still on the pipe.
+    pub fn has_peer_died(&self) -> bool {
+        self.plan.peer_died
+    }
+
     /// When [`Self::advance`] has work even if nothing happens.
     pub fn deadline(&self) -> Option<Instant> {
         [self.sender.deadline(), self.unused_until]
