@@ -128,6 +128,11 @@ impl Socket {
         self.return_now(reason);
     }
 
+    /// As [`Self::return_now`], without waiting.
+    pub fn return_soon(&'static self, reason: Reason) {
+        self.update(|control| control.leave(Some(reason)));
+    }
+
     /// Returns the stream to TCP for now.
     pub fn return_now(&'static self, reason: Reason) {
         self.recall();

@@ -11,6 +11,7 @@ use slab::Slab;
 
 use super::entry::{Entry, Managed, NO_EVENT, Place};
 use super::{BELL_DATA, EpollSet};
+use crate::report::Reason;
 use crate::socket::table::SOCKETS;
 use crate::socket::{Registration, Session, Socket};
 use crate::sys::{contained, real};
@@ -36,8 +37,8 @@ pub struct Ledger {
     pub is_inherited: bool,
     /// An entry became hot that no sleeper has armed.
     pub has_new_heat: bool,
-    /// A socket that must return to TCP, for want of a bell or a slot.
-    pub unmanageable: Option<&'static Socket>,
+    /// A socket that must return to TCP, for want of a bell, a slot or a wait seen on the set.
+    pub unmanageable: Option<(&'static Socket, Reason)>,
 }
 
 impl Ledger {
@@ -122,7 +123,7 @@ impl Ledger {
     /// Answers for an entry that is not in the kernel. Says whether that is possible.
     pub fn manage(&mut self, key: usize, session: Arc<Session>) -> bool {
         let Some(managed) = self.has_bell().then(|| Managed::new(session)).flatten() else {
-            self.unmanageable = Some(self.entries[key].socket);
+            self.unmanageable = Some((self.entries[key].socket, Reason::Resources));
             return false;
         };
         self.entries[key].place = Place::Managed(managed);
@@ -177,7 +178,7 @@ impl Ledger {
             });
         } else if socket.is_reading_or_writing_ring() {
             // The kernel would never report what comes that way.
-            self.unmanageable = Some(socket);
+            self.unmanageable = Some((socket, Reason::WaitsPastLibc));
         }
         self.entries[key].place = Place::Kernel;
         self.tell_kernel(EPOLL_CTL_ADD, fd, event).map(drop)

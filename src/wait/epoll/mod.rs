@@ -24,6 +24,9 @@ use ledger::Ledger;
 
 pub static SETS: FdTable<EpollSet> = FdTable::new();
 static POOL: Pool<EpollSet> = Pool::new();
+/// The program has waited on some set through the hooks, so it will on a new one. A child runs the
+/// same program.
+static ANY_IN_USE: AtomicBool = AtomicBool::new(false);
 
 /// The data of our bell's events, which the program never sees.
 const BELL_DATA: u64 = u64::from_be_bytes(*b"sdpxbell");
@@ -115,15 +118,18 @@ impl EpollSet {
         }
         let unmanageable = ledger.unmanageable.take();
         drop(ledger);
-        if let Some(socket) = unmanageable {
-            socket.pin_soon(Reason::Resources);
+        match unmanageable {
+            Some((socket, Reason::WaitsPastLibc)) => socket.return_soon(Reason::WaitsPastLibc),
+            Some((socket, reason)) => socket.pin_soon(reason),
+            None => {}
         }
         result
     }
 
     /// A program that waits with system calls of its own would never hear of a managed entry.
     fn may_manage(&self, socket: &Socket) -> bool {
-        !self.is_exposed.load(SeqCst) && (self.is_in_use.load(SeqCst) || socket.is_eager())
+        !self.is_exposed.load(SeqCst)
+            && (self.is_in_use.load(SeqCst) || ANY_IN_USE.load(SeqCst) || socket.is_eager())
     }
 }
 

@@ -261,6 +261,7 @@ impl EpollSet {
     fn begin_use(&'static self) {
         self.take_up_inheritance();
         self.is_in_use.store(true, SeqCst);
+        super::ANY_IN_USE.store(true, SeqCst);
         let sockets = lock(&self.ledger).sockets();
         for (fd, socket) in sockets {
             socket.note_wait();

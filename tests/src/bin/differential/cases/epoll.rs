@@ -5,15 +5,17 @@ use super::prelude::*;
 cases! {
     StaysFast: level, edge, edge_fires_for_new_bytes_behind_old, edge_writable_fires_once,
         edge_reports_all_current_events, one_shot, one_shot_wakes_one_thread, modify_and_delete,
-        control_errors, tags_are_kept_whole, each_call_wakes, timeouts, mixed_with_other_descriptors,
-        few_slots_take_turns, busy_stream_does_not_starve_a_pipe, one_stream_in_several_sets,
-        duplicates_register_apart, added_by_another_thread, modified_by_another_thread,
-        exclusive, nested_sets, set_inside_poll_and_select, duplicated_set, set_number_reused,
+        control_errors, tags_are_kept_whole, each_call_wakes, timeouts,
+        mixed_with_other_descriptors, few_slots_take_turns, busy_stream_does_not_starve_a_pipe,
+        one_stream_in_several_sets, duplicates_register_apart, added_by_another_thread,
+        modified_by_another_thread, exclusive, duplicated_set, set_number_reused,
         level_wakes_every_thread;
     FastAgain: edge_writable_after_full;
     MayReturn: peer_half_close, edge_sees_the_end, reset, close_removes,
-        registration_outlives_its_number, set_inherited_by_a_child;
-    OwnStreams: registered_before_connect, registered_before_upgrade, event_loop_upgrades;
+        registration_outlives_its_number, set_inherited_by_a_child, nested_sets,
+        set_inside_poll_and_select;
+    OwnStreams: registered_before_connect, event_loop_upgrades, registered_before_upgrade,
+        spent_one_shot_stays_spent, first_set_of_the_program, set_for_each_wait;
 }
 
 fn level(a: Fd, b: Fd) {
@@ -390,7 +392,7 @@ fn edge_sees_the_end(a: Fd, b: Fd) {
         epoll_wait(set, -1),
         read(b, 9)
     );
-    see!(epoll_wait(set, 0));
+    until("the edges stop", || epoll_wait(set, 20).unwrap().is_empty());
 }
 
 fn reset(a: Fd, b: Fd) {
@@ -452,22 +454,6 @@ fn registered_before_connect() {
     prove_fast(&[a, b]);
 }
 
-fn registered_before_upgrade() {
-    let [a, b] = connected_pair();
-    let (level, spent) = (epoll_of(&[(b, IN)]), epoll_of(&[(b, OUT | EPOLLONESHOT)]));
-    see!(epoll_wait(spent, 0), epoll_wait(level, 0));
-    upgrade(&[a, b]);
-    see!(
-        epoll_wait(level, 0),
-        epoll_wait(spent, 0),
-        write(a, b"x"),
-        epoll_wait(level, -1),
-        read(b, 1)
-    );
-    force_return(b);
-    see!(epoll_wait(spent, 20), epoll_wait(level, 0));
-}
-
 /// Nothing asks for the upgrade: an echo server that only ever waits in epoll gets it by being busy.
 fn event_loop_upgrades() {
     for mode in [0, EPOLLET, EPOLLONESHOT] {
@@ -490,5 +476,57 @@ fn event_loop_upgrades() {
         become_fast(&[fd]);
         see!(round_trip(fd, b"hello"), close(fd));
         child.join();
+    }
+}
+
+fn registered_before_upgrade() {
+    let [a, b] = connected_pair();
+    let set = epoll_of(&[(b, IN)]);
+    see!(epoll_wait(set, 0));
+    upgrade(&[a, b]);
+    see!(
+        epoll_wait(set, 0),
+        write(a, b"x"),
+        epoll_wait(set, -1),
+        read(b, 1)
+    );
+    prove_fast(&[a, b]);
+}
+
+/// Neither an upgrade nor a return arms it again.
+fn spent_one_shot_stays_spent() {
+    let [a, b] = connected_pair();
+    let set = epoll_of(&[(b, OUT | EPOLLONESHOT)]);
+    see!(epoll_wait(set, 0));
+    [a, b].into_iter().for_each(ask_for_upgrade);
+    see!(epoll_wait(set, 100));
+    until("a renewal lets the stream upgrade", || {
+        epoll_ctl(set, EPOLL_CTL_MOD, b, OUT | EPOLLONESHOT, 0).unwrap();
+        assert_eq!(epoll_wait(set, PATIENCE_MS).unwrap().len(), 1);
+        exchange(a, b);
+        sends_fast(b)
+    });
+    force_return(b);
+    see!(epoll_wait(set, 20));
+}
+
+/// Nothing shows yet that the program waits through libc, so the stream may return for a while.
+fn first_set_of_the_program() {
+    let [a, b] = connected_pair();
+    become_fast(&[a, b]);
+    let set = epoll_of(&[(b, IN)]);
+    see!(write(a, b"x"), epoll_wait(set, -1), read(b, 1));
+    become_fast(&[a, b]);
+}
+
+/// As Python's selectors and Java's temporary selectors are often used.
+fn set_for_each_wait() {
+    see!(epoll_wait(epoll_of(&[]), 0));
+    let [a, b] = connected_pair();
+    become_fast(&[a, b]);
+    for _ in 0..3 {
+        let set = epoll_of(&[(b, IN)]);
+        see!(write(a, b"x"), epoll_wait(set, -1), close(set), read(b, 1));
+        prove_fast(&[a, b]);
     }
 }
