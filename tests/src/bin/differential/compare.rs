@@ -121,17 +121,20 @@ fn contents(file: &mut File) -> String {
 }
 
 /// Compares the cases whose names start with one of `prefixes`, or all if there is none.
-pub fn run(target: &Target, prefixes: &[String], jobs: usize) -> ExitCode {
+pub fn run(target: &Target, prefixes: &[String], except: &[String], jobs: usize) -> ExitCode {
     let names = || cases::all().map(cases::Case::name);
     if let Some(unknown) = prefixes
         .iter()
+        .chain(except)
         .find(|prefix| !names().any(|name| name.starts_with(*prefix)))
     {
         eprintln!("no case's name starts with {unknown}");
         return ExitCode::FAILURE;
     }
-    let chosen =
-        |name: &&str| prefixes.is_empty() || prefixes.iter().any(|prefix| name.starts_with(prefix));
+    let chosen = |name: &&str| {
+        let is_in = |list: &[String]| list.iter().any(|prefix| name.starts_with(prefix));
+        (prefixes.is_empty() || is_in(prefixes)) && !is_in(except)
+    };
     let (queue, failed) = (Mutex::new(names().filter(chosen)), Mutex::new(Vec::new()));
     let next = || queue.lock().unwrap().next();
     std::thread::scope(|scope| {

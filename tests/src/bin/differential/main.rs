@@ -25,6 +25,9 @@ enum Command {
         /// How many cases to run at once
         #[arg(long, default_value_t = 4)]
         jobs: usize,
+        /// The beginning of the names of cases to leave out
+        #[arg(long)]
+        except: Vec<String>,
         /// The beginnings of the cases' names; all cases if there is none
         prefixes: Vec<String>,
     },
@@ -57,8 +60,9 @@ fn main() -> ExitCode {
         Command::Compare {
             target,
             jobs,
+            except,
             prefixes,
-        } => return compare::run(&target, &prefixes, jobs),
+        } => return compare::run(&target, &prefixes, &except, jobs),
         Command::With { target, command } => panic!("{}", target.command(&command).exec()),
         Command::Case { name } => cases::all()
             .find(|case| case.name() == name)

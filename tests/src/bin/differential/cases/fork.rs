@@ -10,8 +10,8 @@ cases! {
         child_changes_blocking, child_keeps_the_stream_open, parent_closes_and_child_goes_on,
         grandchild_writes, passed_within_the_process;
     OwnStreams: fork_per_connection, preforked_workers, reader_and_writer_processes, daemonize,
-        child_outlives_a_killed_parent, child_writes_while_the_peer_sleeps, passed_to_a_worker,
-        passed_and_kept, passed_before_use, passed_listener;
+        child_writes_while_the_peer_sleeps, passed_to_a_worker, passed_and_kept, passed_before_use,
+        passed_listener;
 }
 
 /// A Redis snapshot.
@@ -222,28 +222,6 @@ fn daemonize() {
     );
 }
 
-fn child_outlives_a_killed_parent() {
-    let (forked, killed) = (Gate::new(), Gate::new());
-    let (fd, parent) = fast_to_child(|fd| {
-        fork(|| {
-            forked.open();
-            killed.pass();
-            echo(fd);
-        });
-        pause().unwrap();
-    });
-    forked.pass();
-    send_all(fd, b"unread");
-    parent.kill();
-    killed.open();
-    see!(
-        recv_exactly(fd, 6),
-        round_trip(fd, b"more"),
-        shutdown(fd, SHUT_WR),
-        recv_to_end(fd)
-    );
-}
-
 /// Neither the owner nor the peer is inside a call on the stream.
 fn child_writes_while_the_peer_sleeps() {
     let gate = Gate::new();
@@ -279,9 +257,16 @@ fn worker(work: impl FnOnce(Fd)) -> (Fd, Child) {
     (ours, fork(|| work(receive_descriptor(theirs))))
 }
 
+/// A process that is given a stream tells the server's end by the listener on its address.
+fn pair_of_a_live_listener() -> [Fd; 2] {
+    let (listener, address) = listener();
+    [connect_to(address), accept(listener).unwrap()]
+}
+
 fn passed_to_a_worker() {
     let (channel, worker) = worker(echo);
-    let [a, b] = fast_pair();
+    let [a, b] = pair_of_a_live_listener();
+    upgrade(&[a, b]);
     deliver(a, b, b"head body");
     see!(
         read(b, 5),
@@ -313,7 +298,7 @@ fn passed_and_kept() {
 /// As Node's cluster module hands out connections.
 fn passed_before_use() {
     let (channel, worker) = worker(echo);
-    let [a, b] = connected_pair();
+    let [a, b] = pair_of_a_live_listener();
     see!(send_descriptor(channel, b), close(b));
     become_fast(&[a]);
     see!(round_trip(a, b"hello"), close(a));

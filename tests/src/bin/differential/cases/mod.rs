@@ -35,6 +35,7 @@ mod epoll;
 mod exec;
 mod faults;
 mod fork;
+mod limits;
 mod options;
 mod past_libc;
 mod poll;
@@ -76,6 +77,7 @@ pub fn all() -> impl Iterator<Item = &'static Case> {
         sandbox::CASES,
         past_libc::CASES,
         faults::CASES,
+        limits::CASES,
     ]
     .into_iter()
     .flatten()

@@ -7,8 +7,8 @@ use rustix::event::{PollFd, PollFlags, Timespec, epoll};
 use super::prelude::*;
 
 cases! {
-    OwnStreams: raw_reads_and_writes, raw_reads_only, raw_writes_now_and_then, raw_poll, raw_epoll,
-        plain_peer;
+    OwnStreams: raw_reads_and_writes, raw_reads_only, raw_poll, raw_epoll, plain_peer,
+        raw_writes_now_and_then;
 }
 
 const RAW_PATIENCE: Timespec = Timespec {
@@ -27,7 +27,7 @@ fn raw_read(fd: Fd) -> Vec<u8> {
     buffer[..len].to_vec()
 }
 
-fn raw_write(fd: Fd, bytes: &[u8]) {
+pub fn raw_write(fd: Fd, bytes: &[u8]) {
     assert_eq!(rustix::io::write(borrow(fd), bytes), Ok(bytes.len()));
 }
 
@@ -54,16 +54,6 @@ fn raw_reads_and_writes() {
 
 fn raw_reads_only() {
     see_long_echo(|fd| echo_with(|| raw_read(fd), |bytes| send_all(fd, &bytes)));
-}
-
-fn raw_writes_now_and_then() {
-    see_long_echo(|fd| {
-        let mut writers = [raw_write, send_all, send_all].into_iter().cycle();
-        echo_with(
-            || read(fd, 999).unwrap().0,
-            |bytes| writers.next().unwrap()(fd, &bytes),
-        );
-    });
 }
 
 /// Echoes without blocking, through libc, and waits for input by `wait`.
@@ -104,6 +94,16 @@ fn plain_peer() {
         panic!(
             "{:?}",
             execve_bare(&[&this_program(), "play", "echo", &fd.to_string()])
+        );
+    });
+}
+
+fn raw_writes_now_and_then() {
+    see_long_echo(|fd| {
+        let mut writers = [raw_write, send_all, send_all].into_iter().cycle();
+        echo_with(
+            || read(fd, 999).unwrap().0,
+            |bytes| writers.next().unwrap()(fd, &bytes),
         );
     });
 }

@@ -3,7 +3,10 @@
 use std::ffi::c_int;
 
 use fastrand::Rng;
-use libc::{EPOLL_CTL_MOD, EPOLLET, EPOLLONESHOT, MSG_NOSIGNAL, MSG_PEEK, MSG_TRUNC, MSG_WAITALL};
+use libc::{
+    EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLLET, EPOLLONESHOT, MSG_NOSIGNAL, MSG_PEEK, MSG_TRUNC,
+    MSG_WAITALL,
+};
 
 use crate::kit::{PATIENCE_MS, pattern_at};
 use crate::sys::*;
@@ -81,8 +84,8 @@ pub struct Waiter {
 
 impl Waiter {
     pub fn new(fd: Fd, event: c_int) -> Self {
-        let [level, edge, one_shot] =
-            [0, EPOLLET, EPOLLONESHOT].map(|mode| epoll_of(&[(fd, event | mode)]));
+        let [level, edge] = [0, EPOLLET].map(|mode| epoll_of(&[(fd, event | mode)]));
+        let one_shot = epoll_of(&[]);
         Self {
             fd,
             event,
@@ -104,18 +107,21 @@ impl Waiter {
                 "level-triggered epoll",
             ),
             _ => {
-                epoll_ctl(
-                    self.one_shot,
-                    EPOLL_CTL_MOD,
-                    self.fd,
-                    self.event | EPOLLONESHOT,
-                    0,
-                )
-                .unwrap();
-                (
-                    epoll_wait(self.one_shot, ms).unwrap().len() == 1,
-                    "one-shot epoll",
-                )
+                // An entry left behind would keep the stream on TCP until it is renewed.
+                let control = |operation| {
+                    epoll_ctl(
+                        self.one_shot,
+                        operation,
+                        self.fd,
+                        self.event | EPOLLONESHOT,
+                        0,
+                    )
+                    .unwrap()
+                };
+                control(EPOLL_CTL_ADD);
+                let events = epoll_wait(self.one_shot, ms).unwrap();
+                control(EPOLL_CTL_DEL);
+                (events.len() == 1, "one-shot epoll")
             }
         }
     }

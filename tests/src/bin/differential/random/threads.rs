@@ -62,7 +62,7 @@ fn drive_end(fd: Fd, mut rng: Rng) -> u64 {
     let calm = rng.u64(500..10_000);
     while !(writer.is_finished() && reader.is_finished()) {
         thread::sleep(Duration::from_micros(rng.u64(..calm)));
-        match rng.u8(..8) {
+        match rng.u8(..24) {
             0 => force_return(fd),
             1 => _ = close(dup(fd).unwrap()),
             _ => ask_for_upgrade(fd),

@@ -1,0 +1,63 @@
+//! Where sdpx is known to differ from kernel TCP. Each case pins down both behaviours, and
+//! `docs/compatibility.md` lists it.
+
+use std::fmt::Debug;
+
+use libc::{EBADF, ECONNRESET};
+
+use super::prelude::*;
+
+cases! {
+    MayReturn: close_during_a_read, raw_write_after_an_upgrade;
+    OwnStreams: child_outlives_a_killed_parent;
+}
+
+#[track_caller]
+fn differs<T: PartialEq + Debug>(actual: T, on_tcp: T, when_fast: T) {
+    assert_eq!(actual, if on_kernel_tcp() { on_tcp } else { when_fast });
+}
+
+/// On Linux the read holds the socket open and goes on. With sdpx it fails, as on the BSDs.
+fn close_during_a_read(a: Fd, b: Fd) {
+    let reader = blocked(move || read(b, 9));
+    see!(close(b));
+    if on_kernel_tcp() {
+        send_all(a, b"late");
+    }
+    differs(
+        reader.result(),
+        Ok(Bytes(b"late".into())),
+        Err(Errno(EBADF)),
+    );
+    see!(read(a, 1));
+}
+
+/// Only the process that took a stream off TCP can bring it back.
+fn child_outlives_a_killed_parent() {
+    let (forked, killed) = (Gate::new(), Gate::new());
+    let (fd, parent) = fast_to_child(|fd| {
+        fork(|| {
+            forked.open();
+            killed.pass();
+            if let (bytes, Ok(())) = recv_up_to(fd, 6) {
+                send_all(fd, &bytes.0);
+            }
+        });
+        pause().unwrap();
+    });
+    forked.pass();
+    send_all(fd, b"unread");
+    parent.kill();
+    killed.open();
+    differs(
+        recv_to_end(fd),
+        (Bytes(b"unread".into()), Ok(())),
+        (Bytes::default(), Err(Errno(ECONNRESET))),
+    );
+}
+
+/// Its place among the bytes in the ring is unknown, so the stream cannot be made whole.
+fn raw_write_after_an_upgrade(a: Fd, b: Fd) {
+    super::past_libc::raw_write(a, b"raw");
+    differs(read(b, 9), Ok(Bytes(b"raw".into())), Err(Errno(ECONNRESET)));
+}
