@@ -145,8 +145,8 @@ pub fn run(target: &Target, prefixes: &[String], except: &[String], jobs: usize)
                     match target.compare(name) {
                         Ok(()) => println!("same    {name} ({:.1?})", start.elapsed()),
                         Err(why) => {
-                            println!("DIFFERS {name}\n{}", why.trim_end());
-                            failed.lock().unwrap().push(name);
+                            println!("DIFFERS {name}");
+                            failed.lock().unwrap().push((name, why));
                         }
                     }
                 }
@@ -154,11 +154,13 @@ pub fn run(target: &Target, prefixes: &[String], except: &[String], jobs: usize)
         }
     });
     let failed = failed.into_inner().unwrap();
+    for (name, why) in &failed {
+        println!("\n{name}:\n{}", why.trim_end());
+    }
     println!(
-        "{} cases, {} differ: {}",
+        "{} cases, {} differ",
         names().filter(chosen).count(),
-        failed.len(),
-        failed.join(" ")
+        failed.len()
     );
     ExitCode::from(u8::from(!failed.is_empty()))
 }

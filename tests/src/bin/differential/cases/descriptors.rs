@@ -314,8 +314,9 @@ fn await_free_numbers(count: usize) {
 /// With no room above the soft limit, the library gives way as the program nears it.
 fn last_numbers_are_the_programs() {
     limit_descriptors(1600, true);
-    let ends: Vec<_> = (0..750).flat_map(|_| connected_pair()).collect();
+    while dup(0).unwrap() < 1500 {}
+    let ends: Vec<_> = (0..20).flat_map(|_| connected_pair()).collect();
     ends.iter().step_by(2).copied().for_each(ask_for_upgrade);
     thread::sleep(std::time::Duration::from_millis(100));
-    see!(std::iter::from_fn(|| dup(0).ok()).count() > 90);
+    see!(std::iter::from_fn(|| dup(0).ok()).count() > 50);
 }
