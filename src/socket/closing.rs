@@ -8,7 +8,7 @@ use super::returning::{HANDOVER_PATIENCE, wait_until};
 use super::table::{self, POOL};
 use super::{Direction, Kind, Socket, replay, service};
 use crate::report::{Reason, Transport};
-use crate::stream::{ReadFrom, Stream};
+use crate::stream::{ReadFrom, STOP_PATIENCE, Stream};
 use crate::sys::sync::lock;
 use crate::sys::{PrivateFd, contained, tcp};
 
@@ -23,6 +23,8 @@ pub(super) struct Closing {
     pub has_shut_reads: bool,
     /// The FIN has yet to follow the replay.
     pub is_fin_owed: bool,
+    /// When a closed socket sends its FIN, even if the peer's last word has not come.
+    pub fin_due: Option<Instant>,
     /// The program has closed its last descriptor, and the rest must be done by this time.
     pub until: Option<Instant>,
     /// The program closed the socket with bytes unread, which the peer must see as a reset.
@@ -34,7 +36,8 @@ pub(super) struct Closing {
 }
 
 impl Control {
-    pub fn send_owed_fin(&mut self, fd: BorrowedFd) {
+    pub fn send_owed_fin(&mut self, fd: BorrowedFd, now: Instant) {
+        self.closing.is_fin_owed |= self.closing.fin_due.take_if(|due| now >= *due).is_some();
         if self.stream().is_none_or(Stream::has_sender_returned)
             && std::mem::take(&mut self.closing.is_fin_owed)
         {
@@ -56,15 +59,14 @@ impl Control {
         if self.courtship.is_on() {
             self.reason = self.reason.or(Some(Reason::NoPeer));
         }
+        // Another holder may still read them; the peer's replay then meets an open socket.
+        self.closing.must_reset = self.is_owed_bytes() && self.is_sole_holder(socket);
         self.leave(None);
         self.advance(socket, Instant::now());
-        let Some(engagement) = &self.engagement else {
-            return;
-        };
-        let end = engagement.session.end();
-        // Another holder may still read them; the peer's replay then meets an open socket.
-        let is_sole_holder = !socket.is_shared() && !self.may_be_held_elsewhere;
-        self.closing.must_reset = is_sole_holder && end.arrived() != end.consumed();
+    }
+
+    fn is_sole_holder(&self, socket: &Socket) -> bool {
+        !socket.is_shared() && !self.may_be_held_elsewhere
     }
 
     /// Whether the kernel could close the socket now, and nothing be lost or sent astray.
@@ -77,7 +79,7 @@ impl Control {
             && self
                 .stream()
                 .is_some_and(|stream| stream.read_from() == ReadFrom::Tcp);
-        !is_on_rdma
+        (!is_on_rdma || self.stream().is_some_and(Stream::is_orphaned))
             && self.stream().is_none_or(Stream::has_sender_returned)
             && (self.closing.must_reset || !awaits_replay)
     }
@@ -313,6 +315,10 @@ impl Socket {
                 }
                 control.rewatch(self, before);
                 control.fds.retain(|&other| other != fd);
+                let is_orderly = control.is_sole_holder(self)
+                    && !control.closing.must_reset
+                    && before.is_some_and(|fd| control.own_linger(fd).is_none());
+                control.closing.fin_due = is_orderly.then(|| now + STOP_PATIENCE);
             }
             control.closing.until = Some(now + ORPHAN_PATIENCE);
             true

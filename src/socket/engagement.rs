@@ -202,8 +202,7 @@ impl Engagement {
         let Some(stream) = &self.stream else {
             return self.hold.is_none();
         };
-        stream.has_sender_returned()
-            && stream.has_receiver_returned()
+        stream.has_returned()
             && (self.session.end().has_far_side_hung_up()
                 || self
                     .session
@@ -316,7 +315,7 @@ impl Control {
         if let Err(Fatal(reason)) = self.step(socket, fd, now) {
             return self.abort(socket, reason);
         }
-        self.send_owed_fin(fd);
+        self.send_owed_fin(fd, now);
         let Some(engagement) = &mut self.engagement else {
             return;
         };
@@ -324,10 +323,14 @@ impl Control {
             return self.disengage(socket, now);
         }
         engagement.show(socket, self.closing.is_fin_owed);
-        if let Some(deadline) = [engagement.deadline(), self.closing.until]
-            .into_iter()
-            .flatten()
-            .min()
+        if let Some(deadline) = [
+            engagement.deadline(),
+            self.closing.until,
+            self.closing.fin_due,
+        ]
+        .into_iter()
+        .flatten()
+        .min()
             && engagement
                 .scheduled
                 .is_none_or(|scheduled| deadline < scheduled)
@@ -347,10 +350,7 @@ impl Control {
         let is_required =
             matches!(self.kind, Kind::Stream(_, Policy::Require)) && self.courtship.is_first;
         if let Some(stream) = &mut engagement.stream {
-            engagement
-                .session
-                .seen_version
-                .store(engagement.session.end().far_version(), Relaxed);
+            let version = engagement.session.end().far_version();
             let mut wiring = Wiring {
                 socket,
                 session: &engagement.session,
@@ -370,6 +370,8 @@ impl Control {
                 // Its kernel did not know of the bytes that it left unread, and sent FIN for a reset.
                 socket.keep_error(rustix::io::Errno::CONNRESET);
             }
+            // Only now: a write that races with this step must not return before its replay.
+            engagement.session.seen_version.store(version, Relaxed);
             if wiring.books.is_miscounted && stream.reason().is_none() {
                 // Another holder's bytes are no reason never to try again.
                 let reason = if socket.is_shared() {

@@ -31,16 +31,12 @@ impl Control {
     pub fn is_owed_bytes(&self) -> bool {
         self.engagement.as_ref().is_some_and(|engagement| {
             engagement.session.end().arrived() != engagement.session.end().consumed()
-        }) && self
-            .stream()
-            .is_some_and(|stream| !stream.has_receiver_returned())
+        }) && self.stream().is_some_and(Stream::counts_incoming_ring)
     }
 
     /// Ends a return that the peer has not answered.
     pub fn force_return(&mut self, socket: &Socket) {
-        let is_unsafe =
-            |stream: &Stream| !stream.has_sender_returned() || stream.may_receive_frame();
-        if self.stream().is_some_and(is_unsafe) || self.is_owed_bytes() {
+        if self.stream().is_some_and(|stream| !stream.has_returned()) {
             self.abort(socket, Reason::ReturnFailed);
         }
         self.disengage(socket, Instant::now());

@@ -169,9 +169,20 @@ impl Stream {
         self.receiver == Receiver::Returned
     }
 
-    /// Whether a frame may still arrive on TCP, which a plain reader would take for data.
-    pub fn may_receive_frame(&self) -> bool {
-        self.receiver.may_receive_frame(self.marks.is_some())
+    /// Whether bytes in the incoming ring are bytes that the program has yet to read. Otherwise
+    /// they are an unproved peer's, or have come again on TCP.
+    pub fn counts_incoming_ring(&self) -> bool {
+        !self.has_receiver_returned() && (self.marks.is_none() || self.own.echo.is_some())
+    }
+
+    /// Whether the peer has died and left bytes in the ring, which only reading them can end.
+    pub fn is_orphaned(&self) -> bool {
+        self.receiver == Receiver::Orphaned
+    }
+
+    /// Whether any process could take the socket over.
+    pub fn has_returned(&self) -> bool {
+        self.has_sender_returned() && self.has_receiver_returned()
     }
 
     /// Whether the pipe's bytes flow, as opposed to being held for the peer's proof.
@@ -190,6 +201,11 @@ impl Stream {
             .into_iter()
             .flatten()
             .min()
+    }
+
+    /// Where both directions stand, for a person to read.
+    pub fn phases(&self) -> String {
+        format!("sender {:?}, receiver {:?}", self.sender, self.receiver)
     }
 
     pub fn reason(&self) -> Option<Reason> {

@@ -58,6 +58,12 @@ fn strip_frame(step: &mut Step<impl Io>, only_if_noticed: bool) -> Front {
     }
 }
 
+/// The program has read TCP past the sender's switch, which can happen before its `done` is seen.
+fn has_read_replay(step: &mut Step<impl Io>) -> bool {
+    let switched_at = step.peer.switched_at;
+    switched_at.is_some_and(|offset| step.io.tcp_consumed() > offset)
+}
+
 impl Receiver {
     pub fn read_from(self) -> ReadFrom {
         match self {
@@ -67,15 +73,17 @@ impl Receiver {
         }
     }
 
-    pub fn may_receive_frame(self, in_band: bool) -> bool {
-        self.read_from() == ReadFrom::Nowhere || (self == Self::Live && in_band)
-    }
-
     pub fn step(self, step: &mut Step<impl Io>) -> Result<Self, Fatal> {
         let open = step.tcp == TcpState::Open;
         let leaving = step.plan.leave_receiving || step.peer.stop || step.peer.done;
         Ok(match self {
             Self::Unready | Self::Draining if leaving || step.hung_up => Self::stop_early(step),
+            Self::Draining | Self::Owed if has_read_replay(step) => {
+                if self == Self::Draining {
+                    Self::freeze(step);
+                }
+                Self::Returned
+            }
             Self::Unready if !open => Self::stop_early(step),
             Self::Unready if step.io.can_watch_reads() => {
                 step.own.ready = true;
@@ -109,11 +117,8 @@ impl Receiver {
             },
             Self::Live => Self::live(step, leaving)?,
             Self::Orphaned if !step.io.has_unread() => Self::Returned,
-            Self::Owed
-                if step.peer.done || step.tcp == TcpState::Reset || !step.io.has_unread() =>
-            {
-                Self::Returned
-            }
+            Self::Owed if step.peer.done || !step.io.has_unread() => Self::Returned,
+            // Even after a reset: if a FIN came first, the kernel would show a clean end.
             Self::Owed if !open => return Err(Fatal(Reason::PeerDied)),
             Self::Stopped { token_seen, .. }
                 if step.peer.done && token_seen >= step.peer.wrote_token =>
