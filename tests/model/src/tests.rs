@@ -1,0 +1,158 @@
+use crate::Violation::*;
+use crate::{Bug, Peer, Scenario, Violation, search, simulate};
+
+const OTHER_HOST: Peer = Peer::OtherHost { is_wary: false };
+const WARY: Peer = Peer::OtherHost { is_wary: true };
+
+/// From the moment when both ends have the pipe.
+fn switching(peer: Peer, bytes: [u8; 2], upsets: u8, pauses: u8) -> Scenario {
+    Scenario {
+        peer,
+        bytes,
+        window: 2,
+        is_tight: false,
+        starts_parked: false,
+        starts_live: false,
+        upsets,
+        pauses,
+        lies: 3,
+        bug: None,
+    }
+}
+
+fn live(peer: Peer, bytes: [u8; 2], upsets: u8, pauses: u8) -> Scenario {
+    Scenario {
+        starts_live: true,
+        ..switching(peer, bytes, upsets, pauses)
+    }
+}
+
+fn tight(scenario: Scenario) -> Scenario {
+    Scenario {
+        is_tight: true,
+        ..scenario
+    }
+}
+
+fn assert_sound(scenarios: impl IntoIterator<Item = Scenario>) {
+    for scenario in scenarios {
+        let states = search(scenario).unwrap();
+        println!("{states} states in {scenario:?}");
+        assert!(states > 1000, "the search ended too soon");
+    }
+}
+
+#[test]
+fn every_order_is_sound_on_shared_memory() {
+    assert_sound([
+        switching(Peer::SameHost, [2, 0], 2, 0),
+        switching(Peer::SameHost, [1, 0], 2, 1),
+        live(Peer::SameHost, [1, 0], 3, 1),
+        live(Peer::SameHost, [1, 1], 2, 0),
+        tight(live(Peer::SameHost, [2, 0], 3, 0)),
+    ]);
+}
+
+#[test]
+fn every_order_is_sound_across_hosts() {
+    assert_sound([
+        switching(OTHER_HOST, [1, 0], 1, 0),
+        switching(WARY, [0, 1], 1, 0),
+        live(OTHER_HOST, [1, 0], 1, 1),
+        tight(live(OTHER_HOST, [2, 0], 2, 0)),
+    ]);
+}
+
+#[test]
+fn an_impostor_gets_no_byte_and_gives_none() {
+    assert_sound([
+        switching(Peer::Impostor { is_wary: false }, [1, 0], 1, 0),
+        switching(Peer::Impostor { is_wary: true }, [0, 1], 1, 0),
+    ]);
+}
+
+#[test]
+#[ignore = "long: tens of millions of states"]
+fn every_order_is_sound_at_larger_bounds() {
+    assert_sound([
+        switching(Peer::SameHost, [1, 1], 2, 1),
+        live(Peer::SameHost, [2, 0], 3, 2),
+        switching(OTHER_HOST, [1, 0], 2, 0),
+        switching(OTHER_HOST, [1, 0], 1, 1),
+        live(OTHER_HOST, [1, 0], 3, 0),
+        live(OTHER_HOST, [1, 0], 2, 1),
+        live(OTHER_HOST, [1, 1], 2, 0),
+    ]);
+}
+
+/// `SDPX_SEED` replays one schedule.
+fn run_schedules(count: u64) {
+    if let Ok(seed) = std::env::var("SDPX_SEED") {
+        simulate(seed.parse().expect("SDPX_SEED is a number"), None).unwrap();
+        return;
+    }
+    let (mut from_pipe, mut in_all) = (0, 0);
+    for seed in 0..count {
+        let world = simulate(seed, None).unwrap_or_else(|it| panic!("SDPX_SEED={seed}: {it:?}"));
+        let [fast, all] = world.bytes_read().map(u64::from);
+        (from_pipe, in_all) = (from_pipe + fast, in_all + all);
+    }
+    println!("{count} schedules read {in_all} bytes, {from_pipe} of them from a pipe");
+    assert!(from_pipe > count && in_all - from_pipe > count);
+}
+
+#[test]
+fn seeded_schedules_are_sound() {
+    run_schedules(50_000);
+}
+
+#[test]
+#[ignore = "long: a million schedules"]
+fn a_million_schedules_are_sound() {
+    run_schedules(1_000_000);
+}
+
+/// Each bug, a scenario small enough to search, and what the search finds first.
+fn planted() -> [(Bug, Scenario, Violation); 7] {
+    let shared = live(Peer::SameHost, [2, 0], 1, 0);
+    let across = live(OTHER_HOST, [2, 0], 2, 0);
+    let impostor = switching(Peer::Impostor { is_wary: false }, [1, 0], 0, 0);
+    let dying = live(Peer::SameHost, [2, 0], 2, 0);
+    [
+        (Bug::ReplaySkipsAByte, shared, ReaderStarved),
+        (Bug::TailNotFrozen, shared, NeedlessReset),
+        (Bug::RepeatsNotSkipped, across, WrongByte),
+        (
+            Bug::FrameNotStripped,
+            switching(OTHER_HOST, [1, 0], 0, 0),
+            NeedlessReset,
+        ),
+        (Bug::NoGuard, tight(dying), FalseEndOfFile),
+        (Bug::ReleaseBeforeProof, impostor, ImpostorTookPart),
+        (
+            Bug::DoneNotPublished,
+            live(OTHER_HOST, [0, 0], 1, 0),
+            ReturnStuck,
+        ),
+    ]
+}
+
+#[test]
+fn the_search_catches_planted_bugs() {
+    for (bug, mut scenario, violation) in planted() {
+        scenario.bug = Some(bug);
+        let found = search(scenario).err().map(|failure| failure.violation);
+        assert_eq!(found, Some(violation), "{bug:?}");
+    }
+}
+
+#[test]
+fn the_simulation_catches_planted_bugs_and_a_seed_replays_each() {
+    for (bug, ..) in planted() {
+        let (seed, failure) = (0..50_000)
+            .find_map(|seed| Some((seed, simulate(seed, Some(bug)).err()?)))
+            .unwrap_or_else(|| panic!("{bug:?} went unnoticed"));
+        println!("{bug:?}: {:?} with seed {seed}", failure.violation);
+        assert_eq!(simulate(seed, Some(bug)).unwrap_err().moves, failure.moves);
+    }
+}
