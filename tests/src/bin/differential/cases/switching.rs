@@ -7,7 +7,8 @@ cases! {
     MayReturn: return_by_the_writer, return_by_the_reader, return_by_both, return_under_blocked_calls,
         return_shows_no_event, return_with_much_unread, upgrade_after_a_return;
     OwnStreams: busy_stream_upgrades, one_way_stream_upgrades, upgrade_with_bytes_in_flight,
-        upgrade_under_blocked_calls, close_during_an_upgrade, late_accept;
+        upgrade_under_blocked_calls, close_during_an_upgrade, late_accept, upgrade_inside_one_send,
+        upgrade_inside_one_sendfile, signal_ends_a_long_send;
 }
 
 /// Longer than the library leaves bytes unread in a ring.
@@ -155,6 +156,46 @@ fn one_way_stream_upgrades() {
     });
     close(fd).unwrap();
     child.join();
+}
+
+/// One call on each end carries the whole stream. The reader takes its time until that is fast.
+fn upgrade_inside(one_call: impl FnOnce(Fd, &[u8]) -> Ret<usize>) {
+    const LEN: usize = 24 << 20;
+    let (fd, child) = connected_to_child(|fd| {
+        let mut got = 0;
+        until("the reader leaves TCP", || {
+            assert_eq!(recv_exactly(fd, 32 << 10).0, pattern_at(got, 32 << 10));
+            got += 32 << 10;
+            thread::sleep(std::time::Duration::from_millis(if got > 512 << 10 {
+                20
+            } else {
+                0
+            }));
+            on_kernel_tcp() || sends_fast(fd)
+        });
+        see!(recv(fd, LEN, MSG_WAITALL).map(|rest| rest.0 == pattern_at(got, LEN - got)));
+    });
+    see!(one_call(fd, &pattern(LEN)));
+    assert!(on_kernel_tcp() || written_to_tcp(fd) < LEN as u64 / 2);
+    close(fd).unwrap();
+    child.join();
+}
+
+fn upgrade_inside_one_send() {
+    upgrade_inside(write);
+}
+
+fn upgrade_inside_one_sendfile() {
+    upgrade_inside(|fd, bytes| sendfile(fd, file_with(bytes), Some(&mut 0), bytes.len() + 1));
+}
+
+fn signal_ends_a_long_send() {
+    let [a, _unread] = connected_pair();
+    count_signals(SIGUSR1, libc::SA_RESTART);
+    let writer = blocked(move || write(a, &vec![0; 64 << 20]));
+    until("the write has begun", || written_to_tcp(a) > 0);
+    writer.interrupt(SIGUSR1);
+    see!(writer.result().map(|sent| sent < 64 << 20), signals_seen());
 }
 
 fn upgrade_with_bytes_in_flight() {
