@@ -1,6 +1,6 @@
 //! Connects the state machine to the real socket and pipe.
 
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -11,6 +11,7 @@ use super::replay::{self, Guard};
 use super::writing::Writer;
 use super::{Both, Direction, Session, Socket};
 use crate::stream::{FRAME_SIZE, Io, Status, TcpBroken, TcpState};
+use crate::sys::real;
 use crate::sys::tcp::{self, Phase};
 use crate::transport::ring::Producer;
 
@@ -90,11 +91,8 @@ impl Wiring<'_> {
     }
 
     /// A read of an empty queue would take the error that the program is owed.
-    fn receive(&self, buffer: &mut [u8], flags: RecvFlags) -> usize {
-        if rustix::io::ioctl_fionread(self.fd).unwrap_or(0) == 0 {
-            return 0;
-        }
-        recv(self.fd, buffer, flags | RecvFlags::DONTWAIT).map_or(0, |(length, _)| length)
+    fn has_tcp_bytes(&self) -> bool {
+        rustix::io::ioctl_fionread(self.fd).is_ok_and(|unread| unread > 0)
     }
 }
 
@@ -208,23 +206,35 @@ impl Io for Wiring<'_> {
         if only_if_noticed && !std::mem::take(&mut self.books.has_tcp_news) {
             return 0;
         }
-        self.receive(front, RecvFlags::PEEK)
+        if !self.has_tcp_bytes() {
+            return 0;
+        }
+        recv(self.fd, front, RecvFlags::PEEK | RecvFlags::DONTWAIT).map_or(0, |(length, _)| length)
     }
 
     fn discard_tcp(&mut self, count: u64) -> u64 {
-        let mut scratch = [0; 16 << 10];
-        let mut left = count as usize;
-        while left > 0 {
-            let most = left.min(scratch.len());
-            match self.receive(&mut scratch[..most], RecvFlags::empty()) {
-                0 => break,
-                length => left -= length,
-            }
-        }
-        self.account(Direction::In, count as usize - left);
+        let (fd, flags) = (self.fd.as_raw_fd(), libc::MSG_TRUNC | libc::MSG_DONTWAIT);
+        // SAFETY: with `MSG_TRUNC`, TCP writes to no buffer.
+        let discard = || unsafe {
+            real::syscall(
+                libc::SYS_recvfrom,
+                fd.into(),
+                0,
+                count as _,
+                flags.into(),
+                0,
+                0,
+            )
+        };
+        let discarded = if self.has_tcp_bytes() {
+            real::checked(discard).unwrap_or(0)
+        } else {
+            0
+        };
+        self.account(Direction::In, discarded);
         // Whatever follows has had its edge already.
         self.books.has_tcp_news = true;
-        count - left as u64
+        discarded as u64
     }
 
     fn has_unread(&mut self) -> bool {

@@ -64,12 +64,20 @@ pub unsafe fn send_file(
     };
     // SAFETY: the program's descriptor, for the length of its call.
     let file = unsafe { BorrowedFd::borrow_raw(file) };
-    // Only a read at an offset fails by itself where the file cannot seek.
-    if socket.is_engaged() && offset.is_null() && rustix::fs::tell(file).is_err() {
-        socket.pin(SPECIAL_FILE);
-    }
     // SAFETY: the caller's promise. The real call writes to it as well, hence the cell.
     let offset = unsafe { offset.cast::<Cell<i64>>().as_ref() };
+    // Only a read at an offset fails by itself where the file cannot seek.
+    let position = || {
+        offset.map_or_else(
+            || rustix::fs::tell(file),
+            |offset| offset.get().try_into().map_err(|_| Errno::INVAL),
+        )
+    };
+    match socket.is_engaged().then(position) {
+        Some(Err(error @ (Errno::BADF | Errno::INVAL))) => return finish(critical, Err(error)),
+        Some(Err(_)) => socket.pin(SPECIAL_FILE),
+        _ => {}
+    }
     let source = Source::File {
         fd: file,
         offset,
