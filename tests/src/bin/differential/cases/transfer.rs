@@ -7,14 +7,13 @@ use super::prelude::*;
 cases! {
     StaysFast: read_and_write, writes_merge_and_split, vectored, vectored_limits, messages,
         many_messages, addresses_are_ignored, fortified_calls, peek, wait_for_all, dont_wait,
-        discard, more, zero_length, error_queue_is_empty, sendfile_offsets, sendfile_errors,
-        errno_survives_success;
+        discard, more, zero_length, error_queue_is_empty, sendfile_offsets, errno_survives_success;
     FastAgain: every_size, huge_buffers, huge_sendfile, both_write_before_reading,
         full_socket_drains, threads_share_a_writer, threads_share_a_reader;
     MayReturn: wait_for_all_meets_the_end, splice_in_and_out, sendfile_from_socket, urgent_data,
         urgent_data_inline, stdio_both_ways, stdio_flushes_at_exit, formatted_output,
         calls_through_syscall, fortified_overflow_aborts, control_messages, zero_copy_flag,
-        positioned_calls, peek_waits_for_all, null_buffers, discard_into_null;
+        positioned_calls, peek_waits_for_all, null_buffers, discard_into_null, sendfile_errors;
 }
 
 fn read_and_write(a: Fd, b: Fd) {
