@@ -114,3 +114,22 @@ fn the_path_within_one_host_is_shared_memory() {
     assert_eq!(forbidden.checks("error"), ["shm"]);
     assert_has(&forbidden.text(), &Reason::Settings.to_string());
 }
+
+#[test]
+fn the_failing_step_between_lab_hosts_is_named() {
+    let lab = Lab::acquire();
+    let _servers = [&lab.a, &lab.c].map(bench_server);
+    let path =
+        |from: &Host, to: &Host| Report::of(sdpx(from, "doctor").arg(to.address().to_string()));
+
+    let healthy = path(&lab.b, &lab.a);
+    assert_eq!(
+        (healthy.code, healthy.checks("ok")),
+        (0, vec!["tcp", "route", "rdma_cm", "data"])
+    );
+    assert!(lab.a.traffic().rdma_octets >= 4096);
+    assert_eq!(path(&lab.c, &lab.a).checks("error"), ["route"]);
+    let without_rdma = path(&lab.b, &lab.c);
+    assert_eq!(without_rdma.checks("ok"), ["tcp", "route"]);
+    assert_eq!(without_rdma.checks("error"), ["rdma_cm"]);
+}

@@ -82,3 +82,8 @@ fn qperf(transport: Transport) {
 fn qperf_measures_sdp_on_shared_memory() {
     qperf(Transport::Shm);
 }
+
+#[test]
+fn qperf_measures_sdp_on_rdma() {
+    qperf(Transport::Rdma);
+}
