@@ -4,7 +4,7 @@ use std::fmt;
 use std::fs;
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
-use std::process::{Child, ChildStdin, ChildStdout, Stdio};
+use std::process::{Child, ChildStdin, ChildStdout, ExitStatus, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use crate::{Command, wait_until};
@@ -25,6 +25,13 @@ pub struct Output {
     pub code: i32,
     pub stdout: String,
     pub stderr: String,
+}
+
+const STILL_RUNNING: i32 = -1;
+
+fn shell_code(status: ExitStatus) -> i32 {
+    let signal = status.signal().unwrap_or_default();
+    status.code().unwrap_or(128 + signal)
 }
 
 impl Process {
@@ -102,8 +109,7 @@ impl Process {
     /// Waits for its end, which the deadline bounds.
     pub fn wait(mut self) -> Output {
         let status = self.launcher.wait().expect("a child of ours");
-        let signal = status.signal().unwrap_or_default();
-        self.output(status.code().unwrap_or(128 + signal))
+        self.output(shell_code(status))
     }
 
     /// Sends SIGTERM and waits for its end.
@@ -151,11 +157,9 @@ impl Process {
 impl Drop for Process {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            let (host, status) = (self.command.host.address(), self.read("status"));
-            eprintln!(
-                "on {host}: {}",
-                self.output(status.trim().parse().unwrap_or(-1))
-            );
+            let status = self.launcher.try_wait().ok().flatten();
+            let output = self.output(status.map_or(STILL_RUNNING, shell_code));
+            eprintln!("on {}: {output}", self.command.host.address());
         }
         while self.ids().is_none() && !self.has_ended() {
             std::thread::sleep(std::time::Duration::from_millis(5));
@@ -182,12 +186,13 @@ impl Output {
 impl fmt::Display for Output {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.code {
-            -1 => writeln!(f, "`{}` is still running", self.command)?,
+            STILL_RUNNING => writeln!(f, "`{}` is still running", self.command)?,
             124 => writeln!(f, "`{}` passed its deadline", self.command)?,
             code => writeln!(f, "`{}` ended with status {code}", self.command)?,
         }
         for (name, text) in [("stdout", &self.stdout), ("stderr", &self.stderr)] {
-            let lines: Vec<_> = text.lines().collect();
+            let mut lines: Vec<_> = text.lines().collect();
+            lines.dedup();
             for line in &lines[lines.len().saturating_sub(60)..] {
                 writeln!(f, "  {name}: {line}")?;
             }

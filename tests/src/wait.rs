@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 /// The default deadline: far more than anything needs in an emulated guest on a busy machine.
-pub const PATIENCE: Duration = Duration::from_secs(180);
+pub const PATIENCE: Duration = Duration::from_secs(300);
 
 /// Polls until `condition` holds, and panics with `what` after [`PATIENCE`].
 #[track_caller]
