@@ -31,7 +31,7 @@ fn iperf3_reversed_parallel_sendfile(pair: &Pair) {
     iperf3_with(pair, "--reverse --parallel 4 --zerocopy");
 }
 
-on_both_transports!(sockperf);
+on_both_transports!(sockperf, #[ignore = "long: emulated"]);
 fn sockperf(pair: &Pair) {
     const MESSAGE: u64 = 4096;
     let endpoint = format!("--tcp -i {} -p 11111", pair.server.address());

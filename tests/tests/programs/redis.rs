@@ -57,12 +57,12 @@ fn serve_benchmark(pair: &Pair, clients: u64, share: f64, adjust: fn(Command) ->
     server.terminate().success();
 }
 
-on_both_transports!(redis_benchmark);
+on_both_transports!(redis_benchmark, #[ignore = "long: emulated"]);
 fn redis_benchmark(pair: &Pair) {
     serve_benchmark(pair, 8, NEARLY_ALL, |command| command);
 }
 
-on_both_transports!(unprivileged_with_8_mib_of_memlock);
+on_both_transports!(unprivileged_with_8_mib_of_memlock, #[ignore = "long: emulated"]);
 fn unprivileged_with_8_mib_of_memlock(pair: &Pair) {
     serve_benchmark(pair, 50, MOST, |command| {
         command.unprivileged().memlock(8 * MIB)
@@ -150,6 +150,7 @@ impl Digester {
 }
 
 #[test]
+#[ignore = "long: emulated"]
 fn one_server_serves_rdma_same_host_and_plain_clients_at_once() {
     let lab = Lab::acquire();
     let server = start(server_command(&lab.a).sdpx());
