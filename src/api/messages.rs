@@ -174,9 +174,7 @@ fn each(
             if index == 0 {
                 return -1;
             }
-            if let (Some(socket), libc::ECONNRESET | libc::ETIMEDOUT) =
-                (SOCKETS.get(fd), real::errno())
-            {
+            if let Some(socket) = SOCKETS.get(fd) {
                 socket.keep_error(rustix::io::Errno::from_raw_os_error(real::errno()));
             }
             real::set_errno(errno);

@@ -70,6 +70,19 @@ fn is_harmless(level: c_int, name: c_int, value: Option<c_int>) -> bool {
     }
 }
 
+/// An eager client sends nothing before it is accepted, so `TCP_DEFER_ACCEPT` would wait in vain.
+pub(super) fn accept_at_once(fd: RawFd, listener: &crate::socket::Socket) {
+    if listener.is_eager_listener() {
+        // SAFETY: the program has just used the descriptor.
+        let _ = tcp::set_option(
+            unsafe { BorrowedFd::borrow_raw(fd) },
+            libc::SOL_TCP,
+            libc::TCP_DEFER_ACCEPT,
+            0,
+        );
+    }
+}
+
 /// What an inherited socket's last owner may have set.
 pub(super) fn inherited_obstacle(socket: BorrowedFd) -> Option<Reason> {
     let has_low_water = tcp::option::<c_int>(socket, libc::SOL_SOCKET, libc::SO_RCVLOWAT)
@@ -112,11 +125,13 @@ pub unsafe fn set(
         (libc::SOL_SOCKET, libc::SO_LINGER, _) => socket
             .with_own_linger(|| real::checked(own))
             .unwrap_or(Err(Errno::CONNRESET)),
-        _ if is_harmless(level, name, number) => real::checked(own).inspect(|_| {
-            if level == libc::SOL_SOCKET {
-                socket.reread_options();
-            }
-        }),
+        _ if is_harmless(level, name, number) => socket
+            .between_steps(|| real::checked(own))
+            .inspect(|_| match (level, name) {
+                (libc::SOL_SOCKET, _) => socket.reread_options(),
+                (libc::SOL_TCP, libc::TCP_DEFER_ACCEPT) => accept_at_once(fd, socket),
+                _ => {}
+            }),
         // One that the kernel refuses changes nothing.
         _ => {
             socket.return_for_call(OPTION);

@@ -65,6 +65,7 @@ pub fn listen(fd: RawFd, own: impl FnOnce() -> c_int) -> c_int {
             Role::Server,
             tcp::local_address(unsafe { BorrowedFd::borrow_raw(fd) }).ok(),
         ));
+        super::options::accept_at_once(fd, socket);
     }
     result
 }

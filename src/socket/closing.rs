@@ -225,11 +225,12 @@ impl Socket {
                 engagement.stream.iter_mut().for_each(Stream::leave_sending);
             }
             control.advance(self, Instant::now());
-            control.closing.is_fin_owed = !reads
+            let defers = !reads
                 && control
                     .stream()
                     .is_some_and(|stream| !stream.has_sender_returned());
-            control.closing.is_fin_owed
+            control.closing.is_fin_owed |= defers;
+            defers
         });
         if reads {
             let is_left = |control: &mut Control| {

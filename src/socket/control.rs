@@ -317,6 +317,12 @@ impl Socket {
         }
     }
 
+    /// Runs the program's `setsockopt` between the steps, which change options for a moment.
+    pub fn between_steps<R>(&self, call: impl FnOnce() -> R) -> R {
+        let _no_step = lock(&self.control);
+        call()
+    }
+
     /// Runs the program's `SO_LINGER` call with the program's own setting in place.
     pub fn with_own_linger<R>(&'static self, call: impl FnOnce() -> R) -> Option<R> {
         self.update(|control| match (control.fd(), &mut control.engagement) {

@@ -298,6 +298,16 @@ impl Control {
     }
 }
 
+/// How long a stream's first write waits for the peer, if at all.
+fn eager_patience(policy: Policy) -> Option<Duration> {
+    let is_eager = crate::settings().is_some_and(|settings| settings.upgrade == Upgrade::Eager);
+    match policy {
+        Policy::Require => Some(LONG_PATIENCE),
+        Policy::Prefer if is_eager => Some(EAGER_PATIENCE),
+        _ => None,
+    }
+}
+
 /// An inherited socket was accepted if something listens on its address.
 fn role_of(Endpoints { local, mut peer }: Endpoints) -> Role {
     peer.set_port(0);
@@ -332,12 +342,36 @@ impl Socket {
         control.kind = Kind::Stream(Some(role), policy);
         control.courtship.is_first = true;
         drop(control);
-        let is_eager = crate::settings().is_some_and(|settings| settings.upgrade == Upgrade::Eager);
-        match policy {
-            Policy::Require => self.court(critical, Some(LONG_PATIENCE)),
-            Policy::Prefer if is_eager => self.court(critical, Some(EAGER_PATIENCE)),
-            _ => {}
+        if let Some(patience) = eager_patience(policy) {
+            self.court(critical, Some(patience));
         }
+    }
+
+    /// The peer's first write may be waiting for a search that another process began.
+    #[cold]
+    pub(super) fn resume_eager_search(&'static self) {
+        if !self.owes_eager_search.swap(false, Relaxed) {
+            return;
+        }
+        self.recall();
+        let is_unused = lock(&self.control)
+            .fd()
+            .and_then(|fd| tcp::positions(fd).ok())
+            .is_some_and(|at| at.written + at.consumed + at.unread == 0);
+        if is_unused
+            && !self
+                .custody
+                .cell()
+                .is_some_and(|cell| cell.has_met_peer.load(Relaxed))
+        {
+            self.court(&Critical::enter(), Some(EAGER_PATIENCE));
+        }
+    }
+
+    /// Whether this listener's streams wait for their peers before the first byte.
+    pub fn is_eager_listener(&self) -> bool {
+        let control = lock(&self.control);
+        matches!(control.kind, Kind::Listener(policy) if control.is_explicit || eager_patience(policy).is_some())
     }
 
     pub fn may_upgrade(&self) -> bool {
@@ -357,6 +391,8 @@ impl Socket {
     pub fn note_inherited(&self) {
         let mut control = lock(&self.control);
         control.may_be_held_elsewhere = true;
+        self.owes_eager_search
+            .store(eager_patience(Policy::Prefer).is_some(), Relaxed);
         Direction::BOTH
             .into_iter()
             .for_each(|direction| control.rebase(self, direction));

@@ -30,6 +30,8 @@ pub(super) struct Cell {
     is_recalled: AtomicBool,
     /// No holder may ever take the socket off TCP again.
     is_pinned: AtomicBool,
+    /// Some holder has had a pipe to the peer.
+    pub has_met_peer: AtomicBool,
     /// The directions that the owner's session may switch.
     is_taken: Both<AtomicBool>,
     last_user: Both<AtomicU32>,
@@ -49,6 +51,10 @@ impl Cell {
 
     pub fn pin(&self) {
         self.is_pinned.store(true, SeqCst);
+    }
+
+    pub fn note_use(&self, direction: Direction) {
+        self.last_user[direction].store(identity(), SeqCst);
     }
 
     /// Whether another process used the direction last.
@@ -157,7 +163,8 @@ impl Drop for Sheet {
 #[derive(Default)]
 pub(super) struct Custody {
     cell: AtomicPtr<Cell>,
-    /// Keeps the cell until the socket is reused, which waits for its parked threads.
+    /// Keeps the cell until the socket has been closed, reused and shared again, by when no call
+    /// on the old one is left. A recall, which can take seconds, keeps it too.
     sheet: Mutex<Option<Arc<Sheet>>>,
     /// The cell counts one thread for all that were parked before it was made.
     counts_earlier_threads: Both<AtomicBool>,
@@ -171,9 +178,7 @@ impl Custody {
     }
 
     pub fn reset(&self) {
-        if !self.cell.swap(std::ptr::null_mut(), SeqCst).is_null() {
-            *lock(&self.sheet) = None;
-        }
+        self.cell.store(std::ptr::null_mut(), Release);
     }
 
     /// No thread of this process is parked in the direction any more.
@@ -243,6 +248,9 @@ impl Socket {
         {
             self.take_over(cell, direction);
         }
+        if self.owes_eager_search.load(Relaxed) {
+            self.resume_eager_search();
+        }
     }
 
     /// As [`Self::claim`], for a wait for `poll` events.
@@ -263,7 +271,7 @@ impl Socket {
 
     #[cold]
     fn take_over(&'static self, cell: &Cell, direction: Direction) {
-        cell.last_user[direction].store(identity(), SeqCst);
+        cell.note_use(direction);
         if cell.is_taken_elsewhere(direction) {
             self.recall();
         }
@@ -277,8 +285,15 @@ impl Socket {
     /// Comes before any other use, which another process's session would not hear of.
     #[inline]
     pub fn recall(&'static self) {
-        if self.custody.cell().is_some_and(|cell| !cell.recall()) {
-            self.update(|control| control.abort(self, Reason::HolderDied));
+        if let Some(cell) = self
+            .custody
+            .cell()
+            .filter(|cell| cell.foreign_owner().is_some())
+        {
+            let _sheet = lock(&self.custody.sheet).clone();
+            if !cell.recall() {
+                self.update(|control| control.abort(self, Reason::HolderDied));
+            }
         }
     }
 

@@ -198,9 +198,10 @@ impl Engagement {
         .min()
     }
 
-    fn is_over(&mut self, now: Instant) -> bool {
+    fn is_over(&mut self, expects_peer: bool, now: Instant) -> bool {
         let Some(stream) = &self.stream else {
-            return self.hold.is_none();
+            // A reader asleep in the kernel could not get ready for a peer that comes late.
+            return self.hold.is_none() && (!expects_peer || self.books.has_tcp_news);
         };
         stream.has_returned()
             && (self.session.end().has_far_side_hung_up()
@@ -254,6 +255,9 @@ impl Control {
             .custody
             .cell()
             .map_or(Some(Both([true; 2])), |cell| cell.engage(ticket, false));
+        if let (Some(cell), true) = (socket.custody.cell(), has_peer) {
+            cell.has_met_peer.store(true, Relaxed);
+        }
         if replaced.is_none() && service.watch(socket, fd).is_err() {
             self.pin(Reason::Resources);
         }
@@ -319,7 +323,7 @@ impl Control {
         let Some(engagement) = &mut self.engagement else {
             return;
         };
-        if engagement.is_over(now) {
+        if engagement.is_over(self.courtship.is_eager && self.courtship.is_on(), now) {
             return self.disengage(socket, now);
         }
         engagement.show(socket, self.closing.is_fin_owed);

@@ -8,7 +8,7 @@ use super::custody::Sheet;
 use super::reading::Reader;
 use super::table::POOL;
 use super::writing::Writer;
-use super::{Both, Kind, Session, Socket};
+use super::{Both, Direction, Kind, Session, Socket};
 use crate::report::Reason;
 use crate::sys::biased_lock::Guard;
 use crate::sys::pool::Shelves;
@@ -69,6 +69,10 @@ impl ForkLocks {
         ) in newly_shared.into_iter().enumerate()
         {
             socket.take_cell(&sheet, index);
+            // An epoll set waits for input with no call that would claim it.
+            if let (Some(cell), false) = (socket.custody.cell(), control.registrations.is_empty()) {
+                cell.note_use(Direction::In);
+            }
             // The child may be the one that uses it.
             control.closing.was_reported = true;
             if let (Some(cell), Some(engagement)) = (socket.custody.cell(), &control.engagement) {
@@ -97,6 +101,8 @@ impl ForkLocks {
                 writer.take(),
                 reader.take(),
             ));
+            let is_eager = control.courtship.is_eager && control.courtship.is_on();
+            socket.owes_eager_search.fetch_or(is_eager, Relaxed);
             control.courtship.after_fork_in_child();
             control.hidden = None;
             // The sets enter their own again if the child uses them.

@@ -90,6 +90,8 @@ pub struct Socket {
     life: AtomicU32,
     engaged: AtomicBool,
     custody: custody::Custody,
+    /// The socket came from another process before its first byte, and is to be eager here.
+    owes_eager_search: AtomicBool,
     /// The program has waited for the socket in `poll`, `select` or `epoll`.
     waits_seen: AtomicBool,
     /// Threads inside a kernel call on the socket, which would miss a switch.

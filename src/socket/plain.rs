@@ -138,8 +138,20 @@ impl Socket {
         result
     }
 
+    /// Keeps an error for the program's next call, if it is the end of the connection.
     pub fn keep_error(&self, error: Errno) {
-        self.taken_error.store(error.raw_os_error(), Relaxed);
+        use Errno as E;
+        if matches!(
+            error,
+            E::CONNRESET
+                | E::CONNABORTED
+                | E::CONNREFUSED
+                | E::TIMEDOUT
+                | E::HOSTUNREACH
+                | E::NETUNREACH
+        ) {
+            self.taken_error.store(error.raw_os_error(), Relaxed);
+        }
     }
 
     pub fn take_error(&self) -> Option<Errno> {

@@ -71,7 +71,12 @@ pub fn settle(sockets: &[&'static Socket]) {
         .collect();
     wait_until(HANDOVER_PATIENCE, || {
         pending.retain(|(socket, session)| {
-            socket.advance();
+            socket.update(|control| {
+                // No wait brings a dead peer's last bytes to TCP.
+                if control.stream().is_some_and(Stream::is_orphaned) && control.is_owed_bytes() {
+                    control.force_return(socket);
+                }
+            });
             !session.is_over()
         });
         pending.is_empty()

@@ -36,6 +36,7 @@ pub fn add(fd: RawFd, kind: Kind, is_explicit: bool) -> Option<&'static Socket> 
     socket.empty_reads.store(0, Relaxed);
     socket.taken_error.store(0, Relaxed);
     socket.custody.reset();
+    socket.owes_eager_search.store(false, Relaxed);
     socket.waits_seen.store(false, Relaxed);
     lock(&socket.control).begin(fd, kind, is_explicit);
     if SOCKETS.insert(fd, socket) {

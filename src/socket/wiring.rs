@@ -4,7 +4,6 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 
 use super::replay::{self, Guard};
@@ -82,9 +81,7 @@ impl Wiring<'_> {
                 Ok(sent)
             }
             Err(error) => {
-                if error != Errno::PIPE {
-                    self.socket.keep_error(error);
-                }
+                self.socket.keep_error(error);
                 Err(TcpBroken)
             }
         }

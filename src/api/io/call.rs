@@ -55,9 +55,6 @@ impl<'a> Call<'a> {
         match result {
             Ok(more) => Ok(self.done + more),
             Err(error) if self.done == 0 => Err(error),
-            Err(Errno::AGAIN | Errno::INTR | Errno::PIPE | Errno::BADF | Errno::FAULT) => {
-                Ok(self.done)
-            }
             Err(error) => {
                 self.socket.keep_error(error);
                 Ok(self.done)
