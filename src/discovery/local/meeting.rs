@@ -1,8 +1,10 @@
-//! The three messages by which two processes on one host come to share a segment.
+//! The four messages by which two processes on one host come to share a segment.
 //!
 //! 1. The client, which listens, sends a nonce.
 //! 2. The server, which called, answers with its proof.
 //! 3. The client sends its own proof and the segment.
+//! 4. The server says that it has it. Until then the client listens on: the server may have passed
+//!    the socket to a child, which calls again.
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -123,11 +125,11 @@ pub struct Meeting {
     awaiting: Awaiting,
 }
 
-#[derive(Clone, Copy)]
 enum Awaiting {
     Nonce,
     ServerProof { binding: u64 },
     ClientProof { binding: u64 },
+    Receipt(End),
 }
 
 impl Meeting {
@@ -167,7 +169,7 @@ impl Meeting {
             let _ = self.send([0; 16], &[]);
             return Err(Reason::VersionMismatch);
         }
-        match (self.awaiting, files.as_slice()) {
+        match (&self.awaiting, files.as_slice()) {
             (Awaiting::Nonce, []) => {
                 let own = net::getsockname(&self.channel).map_err(|_| Reason::Resources)?;
                 let binding = binding(&message.nonce, own)?;
@@ -175,20 +177,20 @@ impl Meeting {
                 self.awaiting = Awaiting::ClientProof { binding };
                 Ok(None)
             }
-            (Awaiting::ServerProof { binding }, [proof]) => {
+            (&Awaiting::ServerProof { binding }, [proof]) => {
                 connection.check(proof, binding, &self.channel)?;
                 let (segment, file) = Segment::shared().map_err(|_| Reason::Resources)?;
                 self.send([0; 16], &[connection.prove(binding)?.as_fd(), file.as_fd()])?;
-                Ok(Some(segment.end(Side::First)))
+                self.awaiting = Awaiting::Receipt(segment.end(Side::First));
+                Ok(None)
             }
-            (Awaiting::ClientProof { binding }, [proof, file]) => {
+            (&Awaiting::ClientProof { binding }, [proof, file]) => {
                 connection.check(proof, binding, &self.channel)?;
-                Ok(Some(
-                    Segment::open(file)
-                        .map_err(|_| Reason::Resources)?
-                        .end(Side::Second),
-                ))
+                let segment = Segment::open(file).map_err(|_| Reason::Resources)?;
+                self.send([0; 16], &[])?;
+                Ok(Some(segment.end(Side::Second)))
             }
+            (Awaiting::Receipt(end), []) => Ok(Some(end.clone())),
             _ => Err(Reason::Unproven),
         }
     }
