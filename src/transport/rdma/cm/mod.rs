@@ -9,7 +9,7 @@ mod bindings;
 mod event;
 
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Arc;
 
 use rustix::fs::{Mode, OFlags};
@@ -18,7 +18,7 @@ use rustix::io::{Errno, Result};
 use self::bindings::*;
 pub use self::bindings::{ib_uverbs_ah_attr as PathAttributes, ib_uverbs_qp_attr as QpAttributes};
 pub use self::event::{Event, EventKind, PrivateData};
-use crate::sys::PrivateFd;
+use crate::sys::{PrivateFd, real};
 
 /// The kernel's own limit on resolving. Callers keep shorter deadlines.
 const RESOLVE_MS: u32 = 5000;
@@ -111,12 +111,22 @@ impl Channel {
             out: response_len as u16,
         };
         let message = Message(header, command);
-        // SAFETY: the kernel's command structures spell out their padding as reserved fields, so
-        // every byte of the message is initialised.
-        let bytes = unsafe {
-            std::slice::from_raw_parts((&raw const message).cast(), size_of_val(&message))
-        };
-        rustix::io::write(self, bytes).map(drop)
+        let (fd, start) = (self.as_fd().as_raw_fd(), &raw const message);
+        // Not rustix's `write`, which tells the compiler that no memory changes: the kernel answers
+        // through an address in the command.
+        // SAFETY: the message outlives the call, and so does the response that it names.
+        real::checked(|| unsafe {
+            real::syscall(
+                libc::SYS_write,
+                fd.into(),
+                start as _,
+                size_of_val(&message) as _,
+                0,
+                0,
+                0,
+            )
+        })
+        .map(drop)
     }
 }
 
