@@ -11,7 +11,7 @@ mod server;
 mod timers;
 
 use std::os::fd::BorrowedFd;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use self::client::Client;
 use self::fabric::Fabric;
@@ -24,8 +24,8 @@ use crate::stream::Role;
 use crate::transport::rdma::cm::{Event, EventKind, Service};
 use crate::transport::rdma::{self, News};
 
-/// A flood of requests gets no more than this before the service thread's other work has a turn.
-const EVENTS_AT_ONCE: usize = 64;
+/// Events get this long before the service thread's other work has a turn.
+const TURN: Duration = Duration::from_millis(2);
 
 /// The finder also does the links' background work: flushes, deadlines and closing idle ones.
 pub fn finder() -> Result<Box<dyn Finder>, Reason> {
@@ -88,8 +88,10 @@ impl Remote {
         }
     }
 
-    fn has_seen_peer(&self) -> bool {
-        (self.fabric.findings.iter()).any(|(_, finding)| matches!(finding, Finding::PeerSeen))
+    fn has_seen_first_peer(&self) -> bool {
+        self.fabric.keeper.count() == 0
+            && (self.fabric.findings.iter())
+                .any(|(_, finding)| matches!(finding, Finding::PeerSeen))
     }
 }
 
@@ -132,19 +134,17 @@ impl Finder for Remote {
         let has_events = self.fabric.keeper.advance(now);
         self.on_news();
         let mut is_drained = !has_events;
-        for _ in 0..EVENTS_AT_ONCE {
-            // The streams must hear of a first peer before the slow work on its link begins.
-            if is_drained || (self.fabric.keeper.count() == 0 && self.has_seen_peer()) {
-                break;
-            }
+        let began = Instant::now();
+        // The streams must hear of a first peer before the slow work on its link begins.
+        while !is_drained && began.elapsed() < TURN && !self.has_seen_first_peer() {
             match self.fabric.channel.next_event() {
                 Some(event) => self.on_event(event),
                 None => is_drained = true,
             }
         }
         self.on_news();
-        // An answer that waits behind other events is not late.
-        if is_drained || !self.has_seen_peer() {
+        // Loading comes next, and would make new look-ups late.
+        if is_drained || !self.has_seen_first_peer() {
             self.client.on_time(&mut self.fabric);
             self.look_ups.on_time(&mut self.fabric);
             self.server.on_time(&mut self.fabric);
@@ -154,7 +154,7 @@ impl Finder for Remote {
             self.look_ups.withdraw(&self.fabric, &search, ticket);
         }
 
-        self.wants_library = self.fabric.keeper.count() == 0 && self.has_seen_peer();
+        self.wants_library = self.has_seen_first_peer();
         findings.append(&mut self.fabric.findings);
         let deadlines = [
             self.wants_library.then_some(now),

@@ -145,6 +145,15 @@ impl<Q: QueuePair> Batches<Q> {
         Ok(())
     }
 
+    /// Probes again. If a last packet or its acknowledgement was lost, this repairs it at once,
+    /// where some adapters would wait half a second whatever time-out they were given.
+    pub fn nudge(&mut self) -> Result<(), Failure> {
+        if !self.send_queue_full() {
+            self.post(0, None, true)?;
+        }
+        Ok(())
+    }
+
     /// Whether a signalled request is outstanding.
     #[inline]
     pub fn awaits_completion(&self) -> bool {
@@ -205,14 +214,19 @@ impl<Q: QueuePair> Batches<Q> {
     fn take(&mut self, immediate: u32) -> Result<Range<u32>, Failure> {
         let len = immediate & ((1 << LENGTH_BITS) - 1);
         let offset = self.offset(self.taken.position);
-        if len > self.shape.ring - offset {
-            return Err(Failure::Violation("a batch runs past the ring"));
+        if len > self.longest_batch().min(self.shape.ring - offset) {
+            return Err(Failure::Violation("a batch that is too long"));
         }
         for _ in 0..immediate >> LENGTH_BITS {
             self.credited_position = (self.uncredited.pop_front())
                 .ok_or(Failure::Violation("credit for a batch that was not sent"))?;
         }
         self.taken = self.advance(self.taken, len);
+        // No credit is given while batches are taken, so this also bounds the work of one poll.
+        let uncredited = self.taken.since(self.reported);
+        if uncredited.requests > self.shape.depth || uncredited.position > self.shape.ring {
+            return Err(Failure::Violation("a batch for which it had no credit"));
+        }
         Ok(offset..offset + len)
     }
 

@@ -20,6 +20,7 @@ const TICKS_TO_COOL: u32 = 2;
 /// A link is given up after this many ticks with requests outstanding and no completion. Counting
 /// ticks, not time, forgives the time in which this host did not run.
 const TICKS_TO_FAIL: u32 = 55;
+const TICKS_TO_NUDGE: u32 = 10;
 
 enum Phase<Q> {
     Up(Box<Multiplexer<Q>>),
@@ -311,7 +312,10 @@ impl Attention {
         if self.stalled_ticks >= TICKS_TO_FAIL {
             return Err(Failure::Stalled);
         }
-        batches.probe()
+        match self.stalled_ticks.is_multiple_of(TICKS_TO_NUDGE) {
+            true => batches.nudge(),
+            false => batches.probe(),
+        }
     }
 
     /// Returns whether the service thread should watch the link.

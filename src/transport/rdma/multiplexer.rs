@@ -21,8 +21,6 @@ const PATIENT_AFTER: u32 = 4;
 const LONGEST_SLACK: u64 = LONGEST_HELD_WRITE / 2;
 /// Control messages past this many are dropped, and their searches time out.
 const MOST_CONTROL_MESSAGES: usize = 4096;
-/// One poll applies no more batches than this, so a fast peer cannot keep its caller for ever.
-const MOST_BATCHES_PER_POLL: usize = 256;
 
 /// Whether small writes may wait to share a work request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -311,10 +309,7 @@ impl<Q: QueuePair> Multiplexer<Q> {
 
     #[inline]
     fn receive(&mut self) -> Result<(), Failure> {
-        for _ in 0..MOST_BATCHES_PER_POLL {
-            let Some(mut batch) = self.batches.receive()? else {
-                break;
-            };
+        while let Some(mut batch) = self.batches.receive()? {
             while !batch.is_empty() {
                 let (address, body) = frame::parse(&mut batch)?;
                 self.conversation += u64::from(matches!(body, Body::Control(_) | Body::Status(_)));

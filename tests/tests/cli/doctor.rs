@@ -64,7 +64,7 @@ fn soft_roce_passes_and_each_fault_is_found_in_the_lab() {
 
     // The mounts last only as long as the command.
     let broken = |faults: &str| {
-        let script = format!("{faults}; exec \"$@\"");
+        let script = format!("{faults}; exec setpriv --bounding-set -ipc_lock \"$@\"");
         let unshare = lab
             .a
             .command("unshare")

@@ -89,7 +89,7 @@ fn taking_a_status_back_is_a_violation() {
 
 #[test]
 fn impossible_immediates_are_violations() {
-    for (immediate, text) in [((256 << 10) + 1, "past the ring"), (1 << 20, "credit")] {
+    for (immediate, text) in [((64 << 10) + 1, "too long"), (1 << 20, "credit")] {
         let (mut rig, _stream) = rig();
         let write = Write {
             offset: 0,
@@ -102,6 +102,34 @@ fn impossible_immediates_are_violations() {
         rig.fabric.carry(0);
         assert_violation(rig.ends[1].poll(), text);
     }
+}
+
+#[test]
+fn ignoring_credit_is_a_violation() {
+    let (mut rig, _stream) = rig();
+    rig.fabric.set_instant(true);
+    for index in 0..4 {
+        let (offset, len) = (index << 16, 64 << 10);
+        let mut batch = Writer::new(rig.ends[0].batches().queue.staging(offset..offset + len));
+        while batch.data(Address::default(), 4084).is_some() {}
+        let write = Write {
+            offset,
+            len,
+            immediate: Some(len),
+            signal: None,
+            inline: false,
+        };
+        rig.ends[0].batches().queue.post_write(write).unwrap();
+    }
+    let write = Write {
+        offset: 0,
+        len: 0,
+        immediate: Some(64 << 10),
+        signal: None,
+        inline: false,
+    };
+    rig.ends[0].batches().queue.post_write(write).unwrap();
+    assert_violation(rig.ends[1].poll(), "no credit");
 }
 
 #[test]

@@ -49,7 +49,8 @@ fn wander(rng: &mut Rng) -> (Rig, Vec<Stream>) {
             6 if rng.bool() => rig.ends[end].listen().unwrap(),
             6 => rig.ends[end].take_event().unwrap(),
             7 if rng.bool() => rig.ends[end].report().unwrap(),
-            7 => rig.ends[end].batches().probe().unwrap(),
+            7 if rng.bool() => rig.ends[end].batches().probe().unwrap(),
+            7 => rig.ends[end].batches().nudge().unwrap(),
             8 => {
                 let flags = stream.flags[end] | 1 << rng.u32(..8);
                 stream.programs[end]

@@ -811,8 +811,6 @@ pub struct Ibverbs {
     pub ibv_get_device_list:
         unsafe extern "C" fn(num_devices: *mut ::std::os::raw::c_int) -> *mut *mut ibv_device,
     pub ibv_free_device_list: unsafe extern "C" fn(list: *mut *mut ibv_device),
-    pub ibv_get_device_index:
-        unsafe extern "C" fn(device: *mut ibv_device) -> ::std::os::raw::c_int,
     pub ibv_get_device_guid: unsafe extern "C" fn(device: *mut ibv_device) -> __be64,
     pub ibv_open_device: unsafe extern "C" fn(device: *mut ibv_device) -> *mut ibv_context,
     pub ibv_close_device: unsafe extern "C" fn(context: *mut ibv_context) -> ::std::os::raw::c_int,
@@ -871,8 +869,6 @@ impl Ibverbs {
             unsafe { __library.get(b"ibv_get_device_list\0") }.map(|sym| *sym)?;
         let ibv_free_device_list =
             unsafe { __library.get(b"ibv_free_device_list\0") }.map(|sym| *sym)?;
-        let ibv_get_device_index =
-            unsafe { __library.get(b"ibv_get_device_index\0") }.map(|sym| *sym)?;
         let ibv_get_device_guid =
             unsafe { __library.get(b"ibv_get_device_guid\0") }.map(|sym| *sym)?;
         let ibv_open_device = unsafe { __library.get(b"ibv_open_device\0") }.map(|sym| *sym)?;
@@ -897,7 +893,6 @@ impl Ibverbs {
             __library,
             ibv_get_device_list,
             ibv_free_device_list,
-            ibv_get_device_index,
             ibv_get_device_guid,
             ibv_open_device,
             ibv_close_device,
@@ -925,9 +920,6 @@ impl Ibverbs {
     }
     pub unsafe fn ibv_free_device_list(&self, list: *mut *mut ibv_device) {
         unsafe { (self.ibv_free_device_list)(list) }
-    }
-    pub unsafe fn ibv_get_device_index(&self, device: *mut ibv_device) -> ::std::os::raw::c_int {
-        unsafe { (self.ibv_get_device_index)(device) }
     }
     pub unsafe fn ibv_get_device_guid(&self, device: *mut ibv_device) -> __be64 {
         unsafe { (self.ibv_get_device_guid)(device) }

@@ -1,6 +1,6 @@
 //! libibverbs, opened on first need, and the adapters that it opens.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, c_int};
 
 use once_cell::race::OnceBox;
 use rustix::fs::{Access, AtFlags, CWD, accessat};
@@ -12,13 +12,15 @@ use crate::report::Reason;
 use crate::transport::rdma::cm::DeviceName;
 use crate::transport::rdma::reason_for;
 
+const NAME: &str = "libibverbs.so.1";
+
 /// Holds only code addresses, so a forked child may use it. Never unloaded.
 static LIBRARY: OnceBox<Ibverbs> = OnceBox::new();
 
 fn library() -> Result<&'static Ibverbs, Reason> {
     LIBRARY.get_or_try_init(|| {
         // SAFETY: the bindings describe this library, whose constructors ask nothing of us.
-        let library = unsafe { Ibverbs::new("libibverbs.so.1") }.map_err(|error| {
+        let library = unsafe { Ibverbs::new(NAME) }.map_err(|error| {
             log::debug!("cannot load libibverbs: {error}");
             Reason::NoRdmaLibraries
         })?;
@@ -44,6 +46,20 @@ fn with_devices<R>(visit: impl FnOnce(&[*mut ibv_device]) -> R) -> Result<R, Rea
         let result = visit(std::slice::from_raw_parts(list, count as usize));
         library.ibv_free_device_list(list);
         Ok(result)
+    }
+}
+
+/// The kernel's number for a device. rdma-core tells it since version 30.
+///
+/// # Safety
+/// The device is in a live list.
+unsafe fn index_of(device: *mut ibv_device) -> Option<u32> {
+    type Call = unsafe extern "C" fn(*mut ibv_device) -> c_int;
+    // SAFETY: the library is loaded already, and this is the call's signature.
+    unsafe {
+        let library = libloading::Library::new(NAME).ok()?;
+        let call = library.get::<Call>(b"ibv_get_device_index\0").ok()?;
+        call(device).try_into().ok()
     }
 }
 
@@ -73,7 +89,7 @@ impl Device {
         with_devices(|devices| unsafe {
             let is_named = |&device: &*mut ibv_device| {
                 // Virtual functions can share a GUID, so the index decides where both sides know it.
-                let index = u32::try_from(library.ibv_get_device_index(device)).ok();
+                let index = index_of(device);
                 library.ibv_get_device_guid(device) == name.guid
                     && index.zip(name.index).is_none_or(|(a, b)| a == b)
             };

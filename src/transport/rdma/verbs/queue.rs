@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use rustix::fs::{OFlags, fcntl_setfl};
 use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
 
 use super::bindings::*;
 use super::fork::Count;
@@ -18,11 +19,11 @@ use crate::report::Reason;
 use crate::transport::rdma::cm::{self, PathAttributes};
 use crate::transport::rdma::reason_for;
 
-/// The limit cannot be queried, so these are tried in turn. With its headers, each of the first
-/// three fills a whole number of 64-byte blocks on mlx4 and mlx5.
+/// The limit cannot be queried, so these are tried in turn. With the headers of a write, each of the
+/// first three fills a whole number of 64-byte blocks on mlx4 and mlx5.
 const INLINE_SIZES: [u32; 4] = [220, 92, 28, 0];
-/// 4.096 µs times two to this power: 67 ms, so that a lost packet is sent again several times
-/// before the watchdog gives the link up.
+/// 4.096 µs times two to this power: 67 ms, well within the watchdog's patience. Some adapters
+/// wait longer regardless, so the watchdog also nudges.
 const LONGEST_ACK_TIMEOUT: u8 = 14;
 
 /// Where a link may write in its peer's memory.
@@ -119,7 +120,11 @@ impl Queue {
             Ok((pair, inline_limit, completions, channel_fd, channel))
         };
         let (pair, inline_limit, completions, channel_fd, channel) =
-            create().map_err(reason_for)?;
+            create().map_err(|errno| match errno {
+                // Adapters count their queues as locked memory too.
+                Errno::NOMEM if getrlimit(Resource::Memlock).current.is_some() => Reason::Memlock,
+                errno => reason_for(errno),
+            })?;
         let mut queue = Self {
             pair,
             completions,
