@@ -11,6 +11,7 @@ use super::table::SOCKETS;
 use super::{Direction, Parked, Session, Socket};
 use crate::stream::WriteTo;
 use crate::sys::{Buffers, Critical, real};
+use crate::transport::rdma::BULK_PIECE;
 use crate::transport::ring::{PIECE, Producer};
 
 /// Where a write's bytes come from.
@@ -112,11 +113,25 @@ impl Writer {
     }
 
     #[inline]
+    fn piece(&self) -> usize {
+        let unconsumed = || {
+            self.producer
+                .head()
+                .wrapping_sub(self.session.end().acknowledged())
+        };
+        if self.session.is_on_rdma() && unconsumed() >= BULK_PIECE as u64 {
+            BULK_PIECE
+        } else {
+            PIECE
+        }
+    }
+
+    #[inline]
     fn write(&mut self, source: &mut Source) -> Result<usize, Errno> {
         let mut written = 0;
         self.session.note_write();
         while source.remaining() > 0 {
-            let room = self.producer.room(source.remaining().min(PIECE));
+            let room = self.producer.room(source.remaining().min(self.piece()));
             if room == 0 {
                 // The peer can write to the shared copy, and would keep a waiter awake.
                 self.producer.restate_window();

@@ -7,13 +7,12 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::Failure;
 use super::verbs::{Completion, POLL_BATCH, QueuePair, Shape, Write};
+use super::{BULK_PIECE, Failure};
 
 /// No batch starts closer than this to the end of the ring, and each is offered at least this much.
 pub const LEAST_ROOM: u32 = 256;
-/// Longer writes are cut, so that the copy of one piece overlaps the transfer of the one before.
-const LONGEST_BATCH: u32 = 64 << 10;
+
 /// Batches start on cache lines, which adapters write without reading them first.
 const ALIGNMENT: u32 = 64;
 const LENGTH_BITS: u32 = 20;
@@ -88,7 +87,8 @@ impl<Q: QueuePair> Batches<Q> {
     }
 
     pub fn longest_batch(&self) -> u32 {
-        LONGEST_BATCH.min(self.shape.ring / 2)
+        // A piece fits with its headers.
+        (BULK_PIECE as u32).min(self.shape.ring / 4) + LEAST_ROOM
     }
 
     /// Where to build the next batch, if one may be sent now.

@@ -237,9 +237,11 @@ impl Channel {
             consumed: consumed as u32,
             window_log: self.end.incoming_window().max(1).ilog2() as u8,
         };
-        let unsent = (self.noticed - self.sent) as usize;
-        if unsent > 0 || consumed != self.reported {
-            let place = batch.data(address, unsent)?;
+        while self.sent < self.noticed || consumed != self.reported {
+            let unsent = (self.noticed - self.sent) as usize;
+            let Some(place) = batch.data(address, unsent) else {
+                break;
+            };
             let skip = (self.sent - self.from_program.tail()) as usize;
             let _ = self.from_program.available(skip + unsent);
             // SAFETY: the place is valid for its length.
@@ -258,7 +260,7 @@ impl Channel {
         if self.is_closed {
             batch.put(address, Body::Close)?;
         }
-        (self.sent == self.noticed).then_some(())
+        (self.sent == self.noticed && consumed == self.reported).then_some(())
     }
 
     #[inline]

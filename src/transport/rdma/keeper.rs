@@ -14,7 +14,7 @@ use super::signals::{LinkId, Signals};
 use super::verbs::{QueuePair, Shape};
 
 /// Paces acknowledgements, cooling and the watchdog, while a link is not at rest.
-const TICK: Duration = Duration::from_millis(10);
+const TICK: Duration = Duration::from_millis(25);
 /// The time that a held write can wait. It grows while the program sends them by itself.
 const SHORTEST_HURRY: Duration = Duration::from_micros(250);
 const LONGEST_HURRY: Duration = Duration::from_millis(4);

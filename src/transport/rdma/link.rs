@@ -16,11 +16,11 @@ use super::verbs::{QueuePair, Shape};
 use crate::sys::sync::lock;
 
 /// A hot link cools after this many ticks without the program.
-const TICKS_TO_COOL: u32 = 2;
+const TICKS_TO_COOL: u32 = 1;
 /// A link is given up after this many ticks with requests outstanding and no completion. Counting
 /// ticks, not time, forgives the time in which this host did not run.
-const TICKS_TO_FAIL: u32 = 55;
-const TICKS_TO_NUDGE: u32 = 10;
+const TICKS_TO_FAIL: u32 = 22;
+const TICKS_TO_NUDGE: u32 = 4;
 
 enum Phase<Q> {
     Up(Box<Multiplexer<Q>>),

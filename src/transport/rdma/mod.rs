@@ -38,6 +38,10 @@ use self::verbs::{Broken, Queue};
 use crate::report::Reason;
 use crate::sys::PerProcess;
 
+/// A stream with this much unconsumed publishes pieces of this size. The link is busy anyway, so
+/// smaller ones would overlap nothing and only take more work requests.
+pub const BULK_PIECE: usize = 128 << 10;
+
 static ROSTER: PerProcess<Roster<Queue>> = PerProcess::new();
 
 /// Why a link ended.

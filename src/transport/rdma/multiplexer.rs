@@ -147,7 +147,7 @@ impl<Q: QueuePair> Multiplexer<Q> {
         burst.held_bytes += len;
         let may_hold = is_small
             && burst.is_on()
-            && burst.held_bytes + LONGEST_HELD_WRITE < self.batches.longest_batch().into();
+            && burst.held_bytes < (self.batches.longest_batch() / 2).into();
         if may_hold && self.batches.awaits_completion() {
             burst.held_writes += 1;
             // The longer a burst has been held, the less a look at the completion queue can gain.

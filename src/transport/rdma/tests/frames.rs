@@ -89,7 +89,7 @@ fn taking_a_status_back_is_a_violation() {
 
 #[test]
 fn impossible_immediates_are_violations() {
-    for (immediate, text) in [((64 << 10) + 1, "too long"), (1 << 20, "credit")] {
+    for (immediate, text) in [(128 << 10, "too long"), (1 << 20, "credit")] {
         let (mut rig, _stream) = rig();
         let write = Write {
             offset: 0,
