@@ -136,7 +136,7 @@ pub unsafe fn receive_from(
 #[inline]
 fn receive_and_tell<'a>(
     fd: RawFd,
-    buffers: impl FnOnce() -> Option<Buffers<'a>>,
+    buffers: impl Fn() -> Option<Buffers<'a>>,
     flags: c_int,
     own: impl FnOnce() -> isize,
 ) -> (isize, bool) {

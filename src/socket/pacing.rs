@@ -1,7 +1,4 @@
-//! Keeps a fast reader from slowing a writer of small messages.
-//!
-//! Each look at the ring's head takes that cache line from the writer, which then stalls for far
-//! longer than a write takes. So while messages pour in unanswered, the reader looks less often.
+//! When a reader on shared memory looks at the ring's head.
 
 use std::time::{Duration, Instant};
 
@@ -12,6 +9,8 @@ const INTERVAL: Duration = Duration::from_micros(6);
 /// Looks in quick succession, all with news, that make a flood.
 const FLOOD: u32 = 8;
 
+/// Each look takes the head's cache line from the writer, which then stalls for far longer than a
+/// write takes. So while small messages pour in unanswered, the reader looks less often.
 #[derive(Default)]
 pub(super) struct Pacing {
     last_look: Option<Instant>,
@@ -54,5 +53,39 @@ impl Pacing {
             _ => self.streak = 0,
         }
         Ok(())
+    }
+}
+
+/// Waits a moment for an answer without leaving the read, while that keeps paying. A peer on
+/// another core often answers in less time than setting up a proper wait takes.
+#[derive(Default)]
+pub(super) struct QuickWait {
+    failures: u32,
+    reads_to_skip: u32,
+}
+
+impl QuickWait {
+    const EAGER_LOOKS: u32 = 256;
+    const PAUSED_LOOKS: u32 = 32;
+    const MOST_FAILURES: u32 = 8;
+
+    #[inline]
+    pub fn wait(&mut self, has_news: impl Fn() -> bool) {
+        if self.reads_to_skip > 0 {
+            self.reads_to_skip -= 1;
+            return;
+        }
+        let after_pause = |_| {
+            std::hint::spin_loop();
+            has_news()
+        };
+        let is_found =
+            (0..Self::EAGER_LOOKS).any(|_| has_news()) || (0..Self::PAUSED_LOOKS).any(after_pause);
+        self.failures = if is_found {
+            0
+        } else {
+            Self::MOST_FAILURES.min(self.failures + 1)
+        };
+        self.reads_to_skip = (1 << self.failures) / 2;
     }
 }

@@ -8,7 +8,7 @@ use std::time::Instant;
 use rustix::io::Errno;
 
 use super::control::Control;
-use super::pacing::Pacing;
+use super::pacing::{Pacing, QuickWait};
 use super::table::SOCKETS;
 use super::{Direction, Parked, Session, Socket};
 use crate::report::Reason;
@@ -21,6 +21,7 @@ pub(super) struct Reader {
     consumer: Consumer,
     session: Arc<Session>,
     pacing: Pacing,
+    quick_wait: QuickWait,
 }
 
 impl Reader {
@@ -29,6 +30,7 @@ impl Reader {
             consumer: Consumer::new(session.end().clone()),
             session: Arc::clone(session),
             pacing: Pacing::default(),
+            quick_wait: QuickWait::default(),
         }
     }
 
@@ -50,12 +52,20 @@ impl Reader {
         if known < wanted && self.session.is_on_rdma() {
             self.consumer.available(wanted)?;
         } else if known < wanted {
+            let has_answered = self.session.take_answer();
+            if has_answered
+                && known == 0
+                && flags & libc::MSG_DONTWAIT == 0
+                && !self.session.is_nonblocking()
+            {
+                self.quick_wait.wait(|| self.session.end().has_news());
+            }
             let look = || {
                 self.consumer
                     .available(wanted)
                     .map(|_| self.consumer.known() - known)
             };
-            self.pacing.pace(self.session.take_answer(), look)?;
+            self.pacing.pace(has_answered, look)?;
         }
         let available = self.consumer.known().min(wanted);
         if flags & libc::MSG_PEEK != 0 {

@@ -24,6 +24,8 @@ pub(super) struct ThreadState {
     pub is_in_handler: Cell<bool>,
     /// Made when a lock first favours this thread.
     pub mark: Cell<Option<&'static Mark>>,
+    /// Null, or the first entry of a `ppoll` that has no time-out to zero.
+    pub spoilable: Cell<*mut libc::pollfd>,
     /// The next sleep's time-out. Putting off a signal zeroes it, so that no sleep can start late.
     pub timeout: UnsafeCell<libc::timespec>,
 }
@@ -37,6 +39,7 @@ thread_local! {
             interrupts: Cell::new(false),
             is_in_handler: Cell::new(false),
             mark: Cell::new(None),
+            spoilable: Cell::new(std::ptr::null_mut()),
             timeout: UnsafeCell::new(libc::timespec { tv_sec: 0, tv_nsec: 0 }),
         }
     };

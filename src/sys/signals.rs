@@ -128,7 +128,7 @@ fn defer(
 ) {
     let errno = real::errno();
     let bit = 1 << (signal - 1);
-    // SAFETY: every pointer is valid for its call, and the time-out belongs to this thread.
+    // SAFETY: every pointer is valid for its call, and the time-out and the entry are this thread's.
     unsafe {
         // Everything stays blocked until we return, so that no other signal interleaves with us.
         change_mask(libc::SIG_BLOCK, u64::MAX);
@@ -158,6 +158,9 @@ fn defer(
             0,
             0,
         );
+        if !state.spoilable.get().is_null() {
+            (&raw mut (*state.spoilable.get()).fd).write_volatile(c_int::MAX);
+        }
         state.timeout.get().write_volatile(libc::timespec {
             tv_sec: 0,
             tv_nsec: 0,

@@ -9,7 +9,7 @@ use rustix::io::Errno;
 
 use super::{Critical, real};
 
-/// A sleep always has a time-out: only then does the kernel never restart it after a handler.
+/// A futex always has a time-out: only then does the kernel never restart it after a handler.
 const LONGEST: Duration = Duration::from_secs(86_400);
 
 /// Where the kernel finds the time-out, or `None` if a signal is already waiting.
@@ -62,7 +62,7 @@ pub fn on_futex(
     }
 }
 
-/// `ppoll`. A signal that was put off ends it with no events.
+/// `ppoll`. A signal that was put off ends it, perhaps with no events.
 pub fn on_descriptors(
     critical: &Critical,
     fds: &mut [libc::pollfd],
@@ -70,21 +70,47 @@ pub fn on_descriptors(
     mask: Option<&libc::sigset_t>,
 ) -> Result<usize, Errno> {
     fds.iter_mut().for_each(|fd| fd.revents = 0);
-    let Some(timeout) = timeout(critical, deadline) else {
-        return Ok(0);
+    let (first, count, start) = (fds.first().copied(), fds.len(), fds.as_mut_ptr());
+    // A timer is costly, and `ppoll` is never restarted: without a deadline, a signal spoils the
+    // first entry instead of the time-out.
+    let (timeout, spoilable) = match deadline.is_none() && count > 0 {
+        true => (
+            Some(std::ptr::null_mut()),
+            Some(Spoilable::new(critical, start)),
+        ),
+        false => (timeout(critical, deadline), None),
     };
     let mask = mask.map_or(std::ptr::null(), std::ptr::from_ref);
-    let arguments = [
-        fds.as_mut_ptr() as usize,
-        fds.len(),
-        timeout as usize,
-        mask as usize,
-        8,
-    ];
-    // SAFETY: the array, the time-out and the mask outlive the call.
-    match real::checked(|| unsafe { cancellable(libc::SYS_ppoll, arguments) }) {
-        Err(Errno::INTR) if critical.signalled() => Ok(0),
-        result => result,
+    let result = timeout
+        .filter(|_| !critical.signalled())
+        .map_or(Ok(0), |timeout| {
+            let arguments = [start as usize, count, timeout as usize, mask as usize, 8];
+            // SAFETY: the array, the time-out and the mask outlive the call.
+            real::checked(|| unsafe { cancellable(libc::SYS_ppoll, arguments) })
+        });
+    drop(spoilable);
+    if !critical.signalled() {
+        return result;
+    }
+    if let Some(first) = first.filter(|first| first.fd != fds[0].fd) {
+        fds[0] = first;
+    }
+    Ok(fds.iter().filter(|fd| fd.revents != 0).count())
+}
+
+/// Lets a signal that is put off make an entry invalid, which ends a `ppoll` before it sleeps.
+struct Spoilable<'a>(&'a Critical);
+
+impl<'a> Spoilable<'a> {
+    fn new(critical: &'a Critical, entry: *mut libc::pollfd) -> Self {
+        critical.state.spoilable.set(entry);
+        Self(critical)
+    }
+}
+
+impl Drop for Spoilable<'_> {
+    fn drop(&mut self) {
+        self.0.state.spoilable.set(std::ptr::null_mut());
     }
 }
 

@@ -17,8 +17,8 @@ use crate::setup::Stack::{Sdpx, Tcp};
 use crate::setup::{Setup, Stack};
 
 const IDLE_STREAMS: usize = 10_000;
-/// Time for spinning to stop and for the last acknowledgements.
-const SETTLE: Duration = Duration::from_millis(300);
+/// A stream counts as idle, and gives its pages back, within a second of its last write.
+const SETTLE: Duration = Duration::from_millis(1500);
 /// Microseconds a second; no clock resolves "none" better.
 const NO_CPU: f64 = 100.0;
 

@@ -12,19 +12,19 @@ use crate::report::Reason;
 use crate::socket::{Direction, ReadStep};
 use crate::sys::{Buffers, real};
 
-/// `buffers` gives `None` for arguments that the
+/// `whole` gives `None` for arguments that the
 /// kernel must judge.
 #[inline(always)]
 pub fn receive<'a>(
     fd: RawFd,
-    buffers: impl FnOnce() -> Option<Buffers<'a>>,
+    whole: impl Fn() -> Option<Buffers<'a>>,
     flags: c_int,
     own: impl FnOnce() -> isize,
 ) -> isize {
     let Some((critical, socket)) = enter(fd) else {
         return own();
     };
-    let Some(mut buffers) = buffers().filter(|_| flags & (libc::MSG_OOB | libc::MSG_ERRQUEUE) == 0)
+    let Some(mut buffers) = whole().filter(|_| flags & (libc::MSG_OOB | libc::MSG_ERRQUEUE) == 0)
     else {
         if flags & (MSG_TRUNC | libc::MSG_ERRQUEUE) == MSG_TRUNC {
             // The kernel discards bytes without looking at the buffer.
@@ -34,7 +34,7 @@ pub fn receive<'a>(
         return own();
     };
     socket.claim(Direction::In);
-    let (whole, mut done) = (buffers, 0);
+    let mut done = 0;
     if socket.is_engaged() {
         real::pthread_testcancel();
         done = socket.read_ring(&critical, fd, &mut buffers, flags);
@@ -48,7 +48,7 @@ pub fn receive<'a>(
         .filter(|_| !goes_in_pieces(&call, &buffers))
     {
         Some(parked) => call.own_call(parked, shown(buffers, flags), own),
-        None => receive_slowly(&mut call, whole, buffers, own),
+        None => receive_slowly(&mut call, whole().unwrap_or(buffers), buffers, own),
     };
     let result = call.end(result);
     finish(critical, result)

@@ -24,6 +24,8 @@ const FIRST_PAUSE: Duration = Duration::from_micros(250);
 const LONGEST_PAUSE: Duration = Duration::from_millis(256);
 /// How long a meeting may take.
 const MEETING_PATIENCE: Duration = Duration::from_secs(2);
+/// A search gets this much longer for each that is ahead of it.
+const MEETING_TIME: Duration = Duration::from_millis(1);
 /// Strangers cannot keep a search going: it ends after this many callers.
 const MOST_CALLERS: u8 = 8;
 
@@ -32,7 +34,8 @@ const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 struct Quest {
     connection: Connection,
     rendezvous: SocketAddrUnix,
-    /// The client's.
+    is_client: bool,
+    /// The client's, once its turn has come.
     listener: Option<PrivateFd>,
     meeting: Option<Meeting>,
     callers: u8,
@@ -47,6 +50,9 @@ struct LocalFinder {
     events: PrivateFd,
     quests: HashMap<SearchId, Quest>,
     timers: BTreeSet<(Instant, SearchId)>,
+    /// The clients that have no listener yet, and how many have one.
+    queue: BTreeSet<SearchId>,
+    listeners: u64,
 }
 
 pub fn finder() -> Result<Box<dyn Finder>, Reason> {
@@ -57,6 +63,8 @@ pub fn finder() -> Result<Box<dyn Finder>, Reason> {
         events,
         quests: HashMap::new(),
         timers: BTreeSet::new(),
+        queue: BTreeSet::new(),
+        listeners: 0,
     }))
 }
 
@@ -71,6 +79,14 @@ fn watch(events: &PrivateFd, fd: BorrowedFd, id: SearchId) -> Result<(), Errno> 
 }
 
 impl Quest {
+    fn listen(&mut self, id: SearchId, events: &PrivateFd) -> Result<(), Errno> {
+        let listener = PrivateFd::new(bound_socket(&self.rendezvous)?)?;
+        net::listen(&listener, MOST_CALLERS.into())?;
+        watch(events, listener.as_fd(), id)?;
+        self.listener = Some(listener);
+        Ok(())
+    }
+
     /// A new meeting, with the latest caller or by calling.
     fn meet(&mut self) -> Option<Meeting> {
         let Some(listener) = &self.listener else {
@@ -105,22 +121,50 @@ impl Quest {
                 Err(reason) => return Err(reason),
             }
         }
-        let is_client = self.listener.is_some();
         if self.callers >= MOST_CALLERS || (self.meeting.is_none() && now >= self.deadline) {
             return Err(self.failure);
         }
-        if (is_client || (self.meeting.is_none() && now >= self.due))
+        if (self.listener.is_some()
+            || (!self.is_client && self.meeting.is_none() && now >= self.due))
             && let Some(meeting) = self.meet()
         {
             watch(events, meeting.channel(), id).map_err(|_| Reason::Resources)?;
             (self.meeting, self.due) = (Some(meeting), now + MEETING_PATIENCE);
-        } else if self.meeting.is_none() && is_client {
+        } else if self.meeting.is_none() && self.is_client {
             self.due = self.deadline;
         } else if self.meeting.is_none() {
             self.due = self.deadline.min(now + self.pause);
             self.pause = LONGEST_PAUSE.min(self.pause * 4);
         }
         Ok(None)
+    }
+}
+
+impl LocalFinder {
+    /// Listeners may take only a small share of the program's descriptors, so clients take turns.
+    fn open_listeners(&mut self, findings: &mut Vec<(SearchId, Finding)>) {
+        let most = || getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 16;
+        while let Some(&id) = self.queue.first().filter(|_| self.listeners <= most()) {
+            self.queue.remove(&id);
+            let Some(quest) = self.quests.get_mut(&id) else {
+                continue;
+            };
+            match quest.listen(id, &self.events) {
+                Ok(()) => self.listeners += 1,
+                Err(error) => {
+                    self.cancel(id);
+                    let is_squatted = error == Errno::ADDRINUSE;
+                    findings.push((
+                        id,
+                        Finding::Failed(if is_squatted {
+                            Reason::Unproven
+                        } else {
+                            Reason::Resources
+                        }),
+                    ));
+                }
+            }
+        }
     }
 }
 
@@ -138,49 +182,34 @@ impl Finder for LocalFinder {
             return Err(Reason::OtherHost);
         }
         let is_client = search.role == Role::Client;
-        // Listeners may take only a small share of the program's descriptors.
-        if is_client
-            && self.quests.len() as u64
-                > getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 16
-        {
-            return Err(Reason::Resources);
-        }
         let rendezvous = meeting::rendezvous(if is_client {
             endpoints
         } else {
             endpoints.reversed()
         });
-        let listen = || {
-            let listener = PrivateFd::new(bound_socket(&rendezvous)?)?;
-            net::listen(&listener, MOST_CALLERS.into())?;
-            watch(&self.events, listener.as_fd(), search.id).map(|()| listener)
-        };
-        let listener = is_client
-            .then(listen)
-            .transpose()
-            .map_err(|error| match error {
-                Errno::ADDRINUSE => Reason::Unproven,
-                _ => Reason::Resources,
-            })?;
         let quest = Quest {
             connection: Connection::new(socket, endpoints).map_err(|_| Reason::Resources)?,
             rendezvous,
-            listener,
+            is_client,
+            listener: None,
             meeting: None,
             callers: 0,
             pause: FIRST_PAUSE,
-            deadline: search.deadline,
+            deadline: search.deadline + MEETING_TIME * self.quests.len() as u32,
             due: now,
             failure: Reason::NoPeer,
         };
         self.timers.insert((now, search.id));
         self.quests.insert(search.id, quest);
+        self.queue.extend(is_client.then_some(search.id));
         Ok(())
     }
 
     fn cancel(&mut self, id: SearchId) {
         if let Some(quest) = self.quests.remove(&id) {
             self.timers.remove(&(quest.due, id));
+            self.queue.remove(&id);
+            self.listeners -= u64::from(quest.listener.is_some());
         }
     }
 
@@ -222,9 +251,10 @@ impl Finder for LocalFinder {
                 Ok(Some(end)) => Finding::Found(Pipe::Shared(end)),
                 Err(reason) => Finding::Failed(reason),
             };
-            self.quests.remove(&id);
+            self.cancel(id);
             findings.push((id, finding));
         }
+        self.open_listeners(findings);
         self.timers.first().map(|&(at, _)| at)
     }
 }

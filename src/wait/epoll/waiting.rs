@@ -22,6 +22,8 @@ use crate::wait::spin::{Depth, spin};
 
 /// An entry goes cold when looking at it in vain has cost about as much as a ring of the bell.
 const COLD_AFTER_WAITS: u32 = 256;
+/// Past this many hot entries a look costs cache misses, so they go cold sooner.
+const CACHED_ENTRIES: usize = 512;
 /// Arming an entry for a sleep costs as much as this many looks.
 const WAITS_PER_SLEEP: u32 = 8;
 /// So few hot entries cost too little to be worth cooling.
@@ -122,6 +124,7 @@ impl Ledger {
         let (Some(bell), may_cool) = (&self.bell, self.hot.len() > ALWAYS_HOT) else {
             return;
         };
+        let crowding = self.hot.len().div_ceil(CACHED_ENTRIES).clamp(1, 32) as u32;
         self.hot.retain(|&key| {
             let entry = &mut self.entries[key];
             let Some(managed) = entry.managed() else {
@@ -129,7 +132,7 @@ impl Ledger {
             };
             (managed.look, managed.idleness) =
                 (Look::default(), managed.idleness.saturating_add(1));
-            if !may_cool || managed.idleness < COLD_AFTER_WAITS {
+            if !may_cool || managed.idleness < COLD_AFTER_WAITS / crowding {
                 return true;
             }
             entry.arm(bell.ticket(key as u32));
