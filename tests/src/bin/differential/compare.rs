@@ -145,7 +145,7 @@ pub fn run(target: &Target, prefixes: &[String], except: &[String], jobs: usize)
                     match target.compare(name) {
                         Ok(()) => println!("same    {name} ({:.1?})", start.elapsed()),
                         Err(why) => {
-                            println!("DIFFERS {name}");
+                            println!("DIFFERS {name}\n{}", why.trim_end());
                             failed.lock().unwrap().push((name, why));
                         }
                     }

@@ -148,7 +148,10 @@ pub fn become_fast(ends: &[Fd]) {
             "the stream did not move to {:?}",
             *TRANSPORT
         );
-        std::thread::sleep(Duration::from_micros(500));
+        // On one slow core, the library needs the time more than we do.
+        std::thread::sleep(
+            (start.elapsed() / 8).clamp(Duration::from_micros(200), Duration::from_millis(20)),
+        );
     }
     prove_fast(ends);
 }

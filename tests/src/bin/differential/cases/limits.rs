@@ -2,6 +2,7 @@
 //! `docs/compatibility.md` lists it.
 
 use std::fmt::Debug;
+use std::os::unix::process::ExitStatusExt;
 
 use libc::{EBADF, ECONNRESET};
 
@@ -9,7 +10,7 @@ use super::prelude::*;
 
 cases! {
     MayReturn: close_during_a_read, raw_write_after_an_upgrade;
-    OwnStreams: child_outlives_a_killed_parent;
+    OwnStreams: child_outlives_a_killed_parent, unmapped_buffer;
 }
 
 #[track_caller]
@@ -60,4 +61,14 @@ fn child_outlives_a_killed_parent() {
 fn raw_write_after_an_upgrade(a: Fd, b: Fd) {
     super::past_libc::raw_write(a, b"raw");
     differs(read(b, 9), Ok(Bytes(b"raw".into())), Err(Errno(ECONNRESET)));
+}
+
+/// sdpx copies the bytes itself, so the fault is the program's and not the kernel's.
+fn unmapped_buffer() {
+    let child = fork(|| {
+        default_action(libc::SIGSEGV);
+        let [a, _] = fast_pair();
+        assert_eq!(send_from_unmapped(a), Err(Errno(libc::EFAULT)));
+    });
+    differs(child.waitpid(0).unwrap().signal(), None, Some(libc::SIGSEGV));
 }

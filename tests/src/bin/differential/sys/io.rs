@@ -184,6 +184,11 @@ pub fn send_from_null(fd: Fd, len: usize) -> Ret<usize> {
     count(unsafe { libc::send(fd, null_mut(), len, 0) })
 }
 
+pub fn send_from_unmapped(fd: Fd) -> Ret<usize> {
+// SAFETY: nothing is mapped this low, so the call or the process fails and nothing is read.
+count(unsafe { libc::send(fd, std::ptr::without_provenance(0x2000), 4, 0) })
+}
+
 pub fn dprintf(fd: Fd, number: c_int, text: &CStr) -> Ret {
     // SAFETY: the arguments match the format.
     status(unsafe { c::dprintf(fd, c"%d %s %.1f".as_ptr(), number, text.as_ptr(), 0.5) })
