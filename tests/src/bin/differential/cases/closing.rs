@@ -7,10 +7,10 @@ cases! {
         close_wakes_a_reader, close_after_partial_read, half_close, half_close_with_unread_bytes,
         half_close_keeps_the_other_way_fast, both_half_close, shutdown_reading, shutdown_both,
         shutdown_wakes_own_reader, shutdown_wakes_own_writer, shutdown_covers_duplicates,
-        close_with_unread_bytes_resets, reset_wakes_a_reader, reset_wakes_a_writer, linger_zero_resets,
-        linger_zero_after_bytes_arrived, linger_waits, reset_shows_in_so_error,
+        close_with_unread_bytes_resets, reset_wakes_a_reader, reset_wakes_a_writer,
+        linger_zero_resets, linger_zero_after_bytes_arrived, linger_waits, reset_shows_in_so_error,
         write_to_a_closed_peer, sigpipe, reply_then_close, disconnect_and_reuse;
-    OwnStreams: sigpipe_kills, port_is_free_after_close;
+    OwnStreams: sigpipe_kills, port_is_free_after_close, both_shutdowns_behind_a_backlog;
 }
 
 fn close_ends_the_stream(a: Fd, b: Fd) {
@@ -298,4 +298,16 @@ fn port_is_free_after_close() {
     see!(close(listener), close(a), read(b, 1), close(b));
     let again = tcp_socket(0);
     until("the port is free", || bind(again, address).is_ok());
+}
+
+/// The second call must not lose the FIN that the first still owes.
+fn both_shutdowns_behind_a_backlog() {
+    let (listener, address) = listener();
+    setsockopt(listener, SOL_SOCKET, libc::SO_RCVBUF, 4096).unwrap();
+    let [a, b] = [connect_to(address), accept(listener).unwrap()];
+    upgrade(&[a, b]);
+    let sent = send(a, &pattern(MIB), MSG_DONTWAIT).unwrap();
+    see!(shutdown(a, SHUT_WR), shutdown(a, SHUT_RD));
+    let (bytes, end) = recv_to_end(b);
+    see!(bytes.0 == pattern(sent), end);
 }

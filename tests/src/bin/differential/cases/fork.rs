@@ -11,7 +11,7 @@ cases! {
         grandchild_writes, passed_within_the_process;
     OwnStreams: fork_per_connection, preforked_workers, reader_and_writer_processes, daemonize,
         child_writes_while_the_peer_sleeps, passed_to_a_worker, passed_and_kept, passed_before_use,
-        passed_listener;
+        passed_listener, short_requests_to_a_forking_server, parent_waits_while_its_child_writes;
 }
 
 /// A Redis snapshot.
@@ -313,4 +313,45 @@ fn passed_listener() {
     become_fast(&[fd]);
     see!(round_trip(fd, b"hello"), close(fd));
     worker.join();
+}
+
+/// The parent closes each socket while, under `eager`, its upgrade is still on the way.
+fn short_requests_to_a_forking_server() {
+    let (listener, address) = listener();
+    let server = fork(|| {
+        for _ in 0..4 {
+            let fd = accept(listener).unwrap();
+            let handler = fork(|| send_all(fd, &recv_exactly(fd, 5).0));
+            close(fd).unwrap();
+            handler.join();
+        }
+    });
+    for fd in (0..4).map(|_| connect_to(address)) {
+        see!(write(fd, b"hello"), recv_to_end(fd), close(fd));
+    }
+    server.join();
+}
+
+fn parent_waits_while_its_child_writes() {
+    let (fd, peer) = connected_to_child(|fd| {
+        recv_exactly(fd, 400 * 100);
+        send_all(fd, b"done");
+        recv_exactly(fd, 1);
+    });
+    let (set, gate) = (epoll_of(&[(fd, IN)]), Gate::new());
+    see!(epoll_wait(set, 0));
+    let writer = fork(|| {
+        for _ in 0..400 {
+            send_all(fd, &[0; 100]);
+            thread::sleep(std::time::Duration::from_micros(200));
+        }
+        gate.pass();
+    });
+    see!(
+        epoll_wait(set, PATIENCE_MS),
+        recv_exactly(fd, 4),
+        write(fd, b"x")
+    );
+    gate.open();
+    [writer, peer].into_iter().for_each(Child::join);
 }

@@ -10,7 +10,8 @@ use super::prelude::*;
 
 cases! {
     MayReturn: close_during_a_read, raw_write_after_an_upgrade;
-    OwnStreams: child_outlives_a_killed_parent, unmapped_buffer;
+    OwnStreams: child_outlives_a_killed_parent, unmapped_buffer,
+        last_bytes_of_a_killed_peer_are_handed_on;
 }
 
 #[track_caller]
@@ -70,5 +71,27 @@ fn unmapped_buffer() {
         let [a, _] = fast_pair();
         assert_eq!(send_from_unmapped(a), Err(Errno(libc::EFAULT)));
     });
-    differs(child.waitpid(0).unwrap().signal(), None, Some(libc::SIGSEGV));
+    differs(
+        child.waitpid(0).unwrap().signal(),
+        None,
+        Some(libc::SIGSEGV),
+    );
+}
+
+/// They are in a ring that only this process can read, and nobody is left to send them on TCP.
+fn last_bytes_of_a_killed_peer_are_handed_on() {
+    let (fd, peer) = fast_to_child(|fd| {
+        send_all(fd, b"last words");
+        pause().unwrap();
+    });
+    await_bytes(fd, 10);
+    peer.kill();
+    await_events(fd, RDHUP);
+    fork(|| {
+        let (bytes, end) = recv_to_end(fd);
+        // On a slow machine the peer may have moved its unread bytes to TCP before it died.
+        let is_whole = bytes.0 == b"last words";
+        see!(is_whole || (!on_kernel_tcp() && end == Err(Errno(ECONNRESET))));
+    })
+    .join();
 }

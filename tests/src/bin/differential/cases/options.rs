@@ -11,7 +11,8 @@ cases! {
     MayReturn: send_timeout, low_water_mark, low_water_mark_with_bytes_waiting, small_buffers,
         unsent_low_water_mark, signal_driven_io, peek_offset, upper_layer_protocol;
     OwnStreams: inherited_from_listener, flags_at_creation, buffers_set_before_connect,
-        connection_refused, ipv4_client_of_dual_stack_listener, bound_client, fast_open;
+        connection_refused, ipv4_client_of_dual_stack_listener, bound_client, fast_open,
+        deferred_accept, set_during_an_upgrade;
 }
 
 fn identity(a: Fd, _: Fd) {
@@ -361,4 +362,35 @@ fn fast_open() {
         exchange(a, b);
     }
     see!(exchange(a, b));
+}
+
+/// The server hears of the connection only with its first bytes.
+fn deferred_accept() {
+    let (listener, address) = listener();
+    setsockopt(listener, SOL_TCP, libc::TCP_DEFER_ACCEPT, 20).unwrap();
+    let (a, server) = (
+        connect_to(address),
+        thread::spawn(move || accept(listener).unwrap()),
+    );
+    see!(write(a, b"request"));
+    let b = server.join().unwrap();
+    see!(recv_exactly(b, 7));
+    upgrade(&[a, b]);
+}
+
+/// The library sets this option too, for a moment, to push its bytes out.
+fn set_during_an_upgrade() {
+    for delay in 0..30 {
+        let [a, b] = connected_pair();
+        setsockopt(a, SOL_TCP, libc::TCP_NODELAY, 0).unwrap();
+        [a, b].into_iter().for_each(ask_for_upgrade);
+        thread::sleep(std::time::Duration::from_micros(delay * 40));
+        setsockopt(a, SOL_TCP, libc::TCP_NODELAY, 1).unwrap();
+        exchange(a, b);
+        see!(
+            getsockopt(a, SOL_TCP, libc::TCP_NODELAY),
+            close(a),
+            close(b)
+        );
+    }
 }

@@ -4,11 +4,13 @@ use super::prelude::*;
 
 cases! {
     FastAgain: unread_bytes_wait;
-    MayReturn: return_by_the_writer, return_by_the_reader, return_by_both, return_under_blocked_calls,
-        return_shows_no_event, return_with_much_unread, upgrade_after_a_return;
+    MayReturn: return_by_the_writer, return_by_the_reader, return_by_both,
+        return_under_blocked_calls, return_shows_no_event, return_with_much_unread,
+        upgrade_after_a_return;
     OwnStreams: busy_stream_upgrades, one_way_stream_upgrades, upgrade_with_bytes_in_flight,
         upgrade_under_blocked_calls, close_during_an_upgrade, late_accept, upgrade_inside_one_send,
-        upgrade_inside_one_sendfile, signal_ends_a_long_send;
+        upgrade_inside_one_sendfile, signal_ends_a_long_send,
+        server_speaks_first_after_a_late_accept;
 }
 
 /// Longer than the library leaves bytes unread in a ring.
@@ -233,4 +235,14 @@ fn late_accept() {
     let a = connect_to(address);
     (0..100).for_each(|n| send_all(a, &pattern_at(n * 100, 100)));
     see!(close(a), recv_to_end(accept(listener).unwrap()));
+}
+
+/// Later than an eager client waits for its peer.
+fn server_speaks_first_after_a_late_accept() {
+    let (listener, address) = listener();
+    let a = connect_to(address);
+    see!(poll(&[(a, IN)], 700));
+    let b = accept(listener).unwrap();
+    see!(write(b, b"hello"), recv_exactly(a, 5));
+    become_fast(&[a, b]);
 }

@@ -185,8 +185,8 @@ pub fn send_from_null(fd: Fd, len: usize) -> Ret<usize> {
 }
 
 pub fn send_from_unmapped(fd: Fd) -> Ret<usize> {
-// SAFETY: nothing is mapped this low, so the call or the process fails and nothing is read.
-count(unsafe { libc::send(fd, std::ptr::without_provenance(0x2000), 4, 0) })
+    // SAFETY: nothing is mapped this low, so the call or the process fails and nothing is read.
+    count(unsafe { libc::send(fd, std::ptr::without_provenance(0x2000), 4, 0) })
 }
 
 pub fn dprintf(fd: Fd, number: c_int, text: &CStr) -> Ret {
