@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sdpx_tests::{Command, Host, library};
+use sdpx_tests::{Command, Host, Lab, library};
 
 const PROGRAM: &str = env!("CARGO_BIN_EXE_differential");
 const QUICK: Duration = Duration::from_secs(600);
@@ -124,5 +124,62 @@ mod shm {
         with_library(&Host::local(), "load churn 50000")
             .deadline(LONG)
             .run();
+    }
+}
+
+mod rdma {
+    use super::*;
+
+    /// Those in which RDMA's own frames, delays and limits matter most.
+    const SELECTION: &str = "transfer::read_and_write transfer::peek transfer::wait_for_all \
+        transfer::sendfile_offsets options::bytes_waiting options::receive_timeout \
+        closing::close_delivers_the_tail closing::half_close closing::both_half_close \
+        closing::close_with_unread_bytes_resets closing::linger_zero closing::write_to_a_closed_peer \
+        descriptors::every_duplicate poll::each_call_wakes epoll::edge_sees_the_end epoll::level \
+        signals::read_ runtime::cancel_blocked_calls switching::return_by \
+        switching::upgrade_under switching::upgrade_with switching::upgrade_after \
+        fork::child_writes fork::fork_per_connection fork::passed_to_a_worker exec::exec_in_place \
+        sandbox::setuid_after faults::exit_with faults::killed_while_idle limits";
+
+    /// Runs `command` with only Soft-RoCE's provider in sight. Each case is a new process, and
+    /// loading all the providers in an emulated guest would take longer than the case.
+    fn compare_in(guest: &Host, words: &str, deadline: Duration) {
+        let script = format!(
+            "mount -t tmpfs tmpfs /etc/libibverbs.d && echo driver rxe >/etc/libibverbs.d/rxe.driver && \
+             exec \"$0\" compare --library \"$1\" --transport rdma --address {} --jobs 2 {words}",
+            guest.address()
+        );
+        let command = guest
+            .command("unshare")
+            .args(["-m", "sh", "-c", &script, PROGRAM]);
+        command.arg(library()).deadline(deadline).run();
+    }
+
+    #[test]
+    fn selected_cases() {
+        compare_in(&Lab::acquire().a, SELECTION, QUICK);
+    }
+
+    #[test]
+    #[ignore = "long: every case in an emulated guest"]
+    fn cases() {
+        // The share of these transfers that leaves TCP has fallen short in a loaded guest.
+        compare_in(
+            &Lab::acquire().a,
+            "--except switching::upgrade_inside_one",
+            LONG,
+        );
+    }
+
+    #[test]
+    #[ignore = "long: megabytes a seed in an emulated guest"]
+    fn random_calls() {
+        let lab = Lab::acquire();
+        for shape in ["sequence", "threads"] {
+            with_library(&lab.a, "random --seeds 20")
+                .arg(shape)
+                .deadline(LONG)
+                .run();
+        }
     }
 }
