@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use sdpx_tests::{Pair, Process};
 
-use crate::support::{Content, MIB, MOST, NEARLY_ALL, number_after, sized};
+use crate::support::{Content, MIB, MOST, NEARLY_ALL, finish_long_run, number_after, sized};
 
 fn iperf3_with(pair: &Pair, options: &str) {
     let server = pair.server.command("iperf3").words("-s -1").sdpx().spawn();
@@ -31,7 +31,7 @@ fn iperf3_reversed_parallel_sendfile(pair: &Pair) {
     iperf3_with(pair, "--reverse --parallel 4 --zerocopy");
 }
 
-on_both_transports!(sockperf, #[ignore = "long: emulated"]);
+on_both_transports!(sockperf);
 fn sockperf(pair: &Pair) {
     const MESSAGE: u64 = 4096;
     let endpoint = format!("--tcp -i {} -p 11111", pair.server.address());
@@ -39,16 +39,15 @@ fn sockperf(pair: &Pair) {
     let server = server.words(&endpoint).sdpx().spawn();
     server.wait_for_port(11111);
     let meter = pair.meter();
-    // Emulated TCP outruns emulated RDMA. A steady rate gives each second the same weight.
-    let (seconds, rate) = (sized(pair, 5, 25), sized(pair, 1_000_000, 300));
-    let arguments =
-        format!("ping-pong {endpoint} -t {seconds} --mps {rate} -m {MESSAGE} --data-integrity");
+    let (seconds, rate) = (sized(pair, 5, 300), sized(pair, 1_000_000, 500));
+    let arguments = format!("-t {seconds} --mps {rate} -m {MESSAGE} --data-integrity");
     let client = pair
         .client
         .command("sockperf")
-        .words(&arguments)
-        .sdpx()
-        .run();
+        .arg("ping-pong")
+        .words(&endpoint);
+    let client = client.words(&arguments).sdpx().spawn();
+    let client = finish_long_run(pair, client, &meter, NEARLY_ALL).success();
     for fault in ["dropped", "duplicated", "out-of-order"] {
         assert_eq!(
             number_after(&client.stdout, &format!("# {fault} messages")),

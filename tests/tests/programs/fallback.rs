@@ -126,7 +126,6 @@ fn shared_memory_needs_no_rdma_libraries() {
 }
 
 #[test]
-#[ignore = "long: emulated"]
 fn missing_rdma_libraries_are_the_reported_reason() {
     let Lab { a, b, .. } = &Lab::acquire();
     let client = without_rdma_libraries(b).client(a, ROUNDS).sdpx();

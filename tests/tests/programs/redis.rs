@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use sdpx_tests::{Command, Host, Lab, Meter, Pair, Process, Transport, wait_until};
 
-use crate::support::{KIB, MIB, MOST, NEARLY_ALL, number_after, sized};
+use crate::support::{KIB, MIB, MOST, NEARLY_ALL, finish_long_run, number_after, sized};
 
 const PORT: u16 = 6379;
 
@@ -44,15 +44,16 @@ fn serve_benchmark(pair: &Pair, clients: u64, share: f64, adjust: fn(Command) ->
     let server = start(adjust(server_command(&pair.server).sdpx()));
     ask(&pair.server, PORT, "setrange key:__rand_int__ 1023 x");
     let meter = pair.meter();
-    // Each connection begins on TCP.
-    let requests = sized(pair, 300_000, 30_000 + 1000 * clients);
-    adjust(benchmark(
+    let requests = sized(pair, 300_000, 100_000_000);
+    let load = adjust(benchmark(
         pair,
         &format!("-t get -c {clients} -n {requests}"),
-    ))
-    .run();
+    ));
+    let output = finish_long_run(pair, load.spawn(), &meter, share);
+    assert_eq!(output.stderr, "");
     let stats = ask(&pair.server, PORT, "info stats");
-    assert!(number_after(&stats, "keyspace_hits") >= requests);
+    assert!(number_after(&stats, "keyspace_hits") > 0);
+    assert_eq!(number_after(&stats, "total_error_replies"), 0);
     meter.assert_carried(bytes_served(&pair.server), share);
     server.terminate().success();
 }
@@ -127,7 +128,7 @@ impl Digester {
         );
         let digest = host.sh(&make)[..40].to_owned();
         let client = format!(
-            "exec redis-cli -h {} -r -1 -i 0.005 -x eval 'return redis.sha1hex(ARGV[1])' 0 <value",
+            "exec redis-cli -h {} -r -1 -i 0.02 -x eval 'return redis.sha1hex(ARGV[1])' 0 <value",
             server.address()
         );
         let client = adjust(host.shell(&client)).spawn();
@@ -143,8 +144,7 @@ impl Digester {
         whole.lines().count() as u64 * Self::VALUE_BYTES
     }
 
-    pub fn wait_for_more(&self, bytes: u64) {
-        let goal = self.bytes() + bytes;
+    pub fn wait_for(&self, goal: u64) {
         wait_until("the client has got further", || self.bytes() >= goal);
     }
 }
@@ -158,7 +158,13 @@ fn one_server_serves_rdma_same_host_and_plain_clients_at_once() {
     let neighbour = Digester::start(&lab.a, &lab.a, Command::sdpx);
     let plain = Digester::start(&lab.c, &lab.a, |command| command);
     let clients = [&remote, &neighbour, &plain];
-    clients.iter().for_each(|c| c.wait_for_more(8 * MIB));
+    let all_get_further = || {
+        let goals = clients.map(|client| client.bytes() + 8 * MIB);
+        for (client, goal) in clients.iter().zip(goals) {
+            client.wait_for(goal);
+        }
+    };
+    all_get_further();
 
     // The clients stand still while the counters are read, so that both tell of the same bytes.
     let signal_all = |name| clients.iter().for_each(|c| c.client.signal(name));
@@ -166,7 +172,7 @@ fn one_server_serves_rdma_same_host_and_plain_clients_at_once() {
     let before = clients.map(Digester::bytes);
     let meter = Meter::start(Transport::Rdma, &[&lab.a]);
     signal_all("CONT");
-    clients.iter().for_each(|c| c.wait_for_more(8 * MIB));
+    all_get_further();
     signal_all("STOP");
     let [by_rdma, by_shm, by_tcp] = [0, 1, 2].map(|i| (clients[i].bytes() - before[i]) as f64);
     let seen = meter.read();

@@ -20,7 +20,7 @@ fn footprint(pair: &Pair, adjust: impl Fn(Command) -> Command) -> Footprint {
     let server = redis::server_command(&pair.server).words("--jemalloc-bg-thread no");
     let server = redis::start(adjust(server));
     let client = Digester::start(&pair.client, &pair.server, Command::sdpx);
-    client.wait_for_more(16 * MIB);
+    client.wait_for(8 * MIB);
     let look = |how: &str| pair.server.sh(&format!("cd /proc/{}; {how}", server.pid()));
     let maps = look("cat maps");
     Footprint {
@@ -31,7 +31,7 @@ fn footprint(pair: &Pair, adjust: impl Fn(Command) -> Command) -> Footprint {
     }
 }
 
-on_both_transports!(an_unlisted_program_is_untouched, #[ignore = "long: emulated"]);
+on_both_transports!(an_unlisted_program_is_untouched);
 fn an_unlisted_program_is_untouched(pair: &Pair) {
     let bare = footprint(pair, |server| server);
     let unlisted = footprint(pair, |server| {

@@ -1,8 +1,9 @@
 //! Small things that several scenarios need.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
-use sdpx_tests::{Host, Pair, project_dir};
+use sdpx_tests::{Host, Meter, Output, Pair, Process, project_dir, wait_until};
 
 pub const KIB: u64 = 1 << 10;
 pub const MIB: u64 = 1 << 20;
@@ -18,6 +19,25 @@ pub fn sized(pair: &Pair, native: u64, emulated: u64) -> u64 {
         true => emulated,
         false => native,
     }
+}
+
+/// Ends a request-and-answer `load`. Natively it has a fixed size. In the lab it is given no end,
+/// because how many requests pass while the first link comes up depends on how busy this machine
+/// is: it is interrupted once that start is a small part, which never happens if bytes stay on TCP.
+pub fn finish_long_run(pair: &Pair, load: Process, meter: &Meter, share: f64) -> Output {
+    if !pair.server.is_guest() {
+        return load.wait().success();
+    }
+    wait_until("the run is long beside its start on TCP", || {
+        // Reading a guest's counters takes its only core.
+        std::thread::sleep(Duration::from_secs(3));
+        assert!(load.is_running());
+        let seen = meter.read();
+        let allowed = 0.75 * (1.0 - share) * seen.rdma_octets as f64;
+        seen.rdma_octets > 8 * MIB && seen.tcp_octets as f64 <= allowed
+    });
+    load.signal("INT");
+    load.wait()
 }
 
 pub fn fixture(name: &str) -> PathBuf {
