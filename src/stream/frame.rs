@@ -11,7 +11,7 @@ const TAG_SIZE: usize = 24;
 type Tag = [u8; TAG_SIZE];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Frame {
+pub enum Frame {
     /// Shows that the pipe's far end holds the socket, and asks it to show the same.
     Token(Secret),
     /// The ring's bytes from this offset on follow on TCP.
@@ -63,7 +63,7 @@ impl Marks {
         }
     }
 
-    pub(super) fn encode(&self, frame: Frame) -> [u8; FRAME_SIZE] {
+    pub fn encode(&self, frame: Frame) -> [u8; FRAME_SIZE] {
         let (tag, body) = match frame {
             Frame::Token(secret) => (self.own.token, secret),
             Frame::Back { from } => (self.own.back, u128::from(from).to_le_bytes()),
@@ -75,7 +75,7 @@ impl Marks {
     }
 
     /// `None` for the program's bytes.
-    pub(super) fn decode(&self, bytes: &[u8]) -> Option<Frame> {
+    pub fn decode(&self, bytes: &[u8]) -> Option<Frame> {
         let (tag, body) = bytes.split_first_chunk::<TAG_SIZE>()?;
         let body: Secret = body.try_into().ok()?;
         if *tag == self.peer.token {

@@ -10,7 +10,7 @@ mod status;
 
 use std::time::{Duration, Instant};
 
-pub use frame::{FRAME_SIZE, Marks};
+pub use frame::{FRAME_SIZE, Frame, Marks};
 pub use io::{Io, TcpBroken, TcpState};
 pub use receiver::ReadFrom;
 pub use sender::WriteTo;

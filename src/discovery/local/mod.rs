@@ -1,7 +1,7 @@
 //! Finds peers on this host through abstract Unix sockets.
 
-mod meeting;
-mod proof;
+pub mod meeting;
+pub mod proof;
 
 use std::collections::{BTreeSet, HashMap};
 use std::os::fd::{AsFd, BorrowedFd};

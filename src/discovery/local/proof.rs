@@ -55,7 +55,7 @@ pub fn shows(proof: &OwnedFd, claim: Claim) -> bool {
         && first_entry(&text) == Some(claim)
 }
 
-fn first_entry(fdinfo: &str) -> Option<Claim> {
+pub fn first_entry(fdinfo: &str) -> Option<Claim> {
     let entry = fdinfo.lines().find(|line| line.starts_with("tfd:"))?;
     let field = |name: &str| {
         u64::from_str_radix(entry.split_once(name)?.1.split_whitespace().next()?, 16).ok()

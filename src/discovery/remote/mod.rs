@@ -5,8 +5,8 @@ mod client;
 mod fabric;
 mod hosts;
 mod look_ups;
-mod messages;
-mod proof;
+pub mod messages;
+pub mod proof;
 mod server;
 mod timers;
 

@@ -85,6 +85,7 @@ pub struct Writer<'a> {
     len: usize,
 }
 
+#[expect(clippy::len_without_is_empty, reason = "it counts bytes written")]
 impl<'a> Writer<'a> {
     #[inline]
     pub fn new(batch: &'a mut [u8]) -> Self {

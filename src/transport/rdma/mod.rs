@@ -9,7 +9,7 @@ mod batches;
 mod budget;
 mod channel;
 pub mod cm;
-mod frame;
+pub mod frame;
 mod keeper;
 mod link;
 mod multiplexer;

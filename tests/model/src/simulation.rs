@@ -19,6 +19,7 @@ fn scenario(rng: &mut Rng, bug: Option<Bug>) -> Scenario {
         window: rng.u8(1..8),
         is_tight: rng.u8(..4) == 0,
         starts_parked: rng.u8(..4) == 0,
+        is_one_way: rng.u8(..8) == 0,
         starts_live: rng.u8(..4) == 0,
         upsets: rng.u8(..8),
         pauses: rng.u8(..),

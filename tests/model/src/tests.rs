@@ -12,6 +12,7 @@ fn switching(peer: Peer, bytes: [u8; 2], upsets: u8, pauses: u8) -> Scenario {
         window: 2,
         is_tight: false,
         starts_parked: false,
+        is_one_way: false,
         starts_live: false,
         upsets,
         pauses,

@@ -36,6 +36,8 @@ pub struct Scenario {
     pub is_tight: bool,
     /// Each program has a thread in the kernel at first.
     pub starts_parked: bool,
+    /// Another process reads side 0's socket, so only its writes may switch.
+    pub is_one_way: bool,
     /// Both directions have switched before the first move.
     pub starts_live: bool,
     /// How many [upsets](Action::is_upset) there may be.
@@ -231,6 +233,9 @@ impl World {
             lies: scenario.lies * u8::from(scenario.has_impostor()),
             violation: None,
         };
+        if let (true, Some(stream)) = (scenario.is_one_way, &mut world.ends[0].stream) {
+            stream.leave_receiving();
+        }
         while scenario.starts_live
             && let Some(next) = world.duty().filter(|next| !next.action.is_upset())
         {
