@@ -18,6 +18,8 @@ mod returning;
 pub mod service;
 mod session;
 pub mod table;
+#[cfg(test)]
+mod tests;
 mod wiring;
 mod writing;
 
