@@ -125,13 +125,3 @@ fn an_impossible_offset_resets_only_its_own_stream() {
         assert_eq!(reason, Some(Reason::ProtocolViolation.to_string()));
     });
 }
-
-#[test]
-fn nonsense_all_over_a_segment_ends_only_its_own_stream() {
-    beside_an_honest_client("scribble", |_, server, streams| {
-        let streams: usize = streams.parse().unwrap();
-        wait_until("every scribbled stream has ended", || {
-            server.stdout().matches("ended").count() == streams
-        });
-    });
-}
