@@ -150,7 +150,6 @@ impl Digester {
 }
 
 #[test]
-#[ignore = "long: emulated"]
 fn one_server_serves_rdma_same_host_and_plain_clients_at_once() {
     let lab = Lab::acquire();
     let server = start(server_command(&lab.a).sdpx());
