@@ -231,7 +231,7 @@ impl<Q: QueuePair> Link<Q> {
         let was_noticed = replace(&mut state.attention.is_noticed, true);
         self.run(&mut state, |multiplexer, attention| {
             match occasion {
-                Occasion::Notice => {}
+                Occasion::Notice => multiplexer.hurry()?,
                 Occasion::Event => multiplexer.take_event()?,
                 Occasion::Tick => attention.tick(multiplexer)?,
             }

@@ -107,12 +107,19 @@ impl<Q: QueuePair> Multiplexer<Q> {
         self.change(id, |channel| {
             channel.release();
             channel.notice_bytes();
-        })
+        });
+        self.flush(false)
     }
 
+    /// Behind another status, this one waits for the service thread's look that every conversation
+    /// brings, so that streams which switch or close together share work requests.
     pub fn status_changed(&mut self, id: ChannelId) -> Result<(), Failure> {
         self.conversation += 1;
-        self.change(id, Channel::notice_status)
+        self.change(id, Channel::notice_status);
+        match self.deliveries.is_empty() {
+            true => self.flush(false),
+            false => Ok(()),
+        }
     }
 
     pub fn is_status_delivered(&mut self, id: ChannelId) -> bool {
@@ -120,15 +127,15 @@ impl<Q: QueuePair> Multiplexer<Q> {
     }
 
     pub fn close(&mut self, id: ChannelId) -> Result<(), Failure> {
-        self.change(id, Channel::close)
+        self.change(id, Channel::close);
+        self.flush(false)
     }
 
-    fn change(&mut self, id: ChannelId, change: impl FnOnce(&mut Channel)) -> Result<(), Failure> {
+    fn change(&mut self, id: ChannelId, change: impl FnOnce(&mut Channel)) {
         if let Some(channel) = self.table.get(id) {
             change(channel);
             enqueue(&mut self.ready, id, channel);
         }
-        self.flush(false)
     }
 
     #[inline]
@@ -237,13 +244,14 @@ impl<Q: QueuePair> Multiplexer<Q> {
         !self.untrimmed.is_empty()
     }
 
+    /// It goes with the others at the service thread's next look.
     pub fn send_control(&mut self, message: &[u8]) -> Result<(), Failure> {
         assert!(message.len() <= frame::LONGEST_CONTROL);
         self.conversation += 1;
         if self.outbox.len() < MOST_CONTROL_MESSAGES {
             self.outbox.push_back(message.to_vec());
         }
-        self.flush(false)
+        Ok(())
     }
 
     pub fn take_control(&mut self) -> Vec<Vec<u8>> {

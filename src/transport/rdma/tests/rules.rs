@@ -64,6 +64,26 @@ fn small_writes_of_many_streams_share_a_request_that_goes_before_a_wait() {
 }
 
 #[test]
+fn streams_that_switch_together_share_work_requests() {
+    let mut rig = Rig::new(RING);
+    let streams: Vec<_> = (0..50).map(|_| rig.open(CAPACITY)).collect();
+    for stream in &streams {
+        stream.programs[0].end.publish_status(Status {
+            ready: true,
+            ..Status::default()
+        });
+        rig.ends[0].status_changed(stream.ids[0]).unwrap();
+    }
+    rig.settle();
+    assert_eq!(rig.fabric.counters(0).requests, 2);
+    assert!(
+        streams
+            .iter()
+            .all(|stream| stream.programs[1].end.far_status().ready)
+    );
+}
+
+#[test]
 fn a_reader_that_never_reads_does_not_block_its_neighbour() {
     let mut rig = Rig::new(4 << 10);
     let (mut slow, mut quick) = (rig.open(CAPACITY), rig.open(CAPACITY));
