@@ -41,6 +41,7 @@ struct Wait {
     search: Search,
     ticket: Ticket,
     is_listening: bool,
+    is_called: bool,
     has_seen_peer: bool,
 
     links: u8,
@@ -121,6 +122,7 @@ impl Client {
             search,
             ticket: random(),
             is_listening: false,
+            is_called: false,
             has_seen_peer: false,
 
             links: 0,
@@ -221,8 +223,8 @@ impl Client {
         );
         let id = *self.by_name.get(&name)?;
         let wait = self.waits.get_mut(&id)?;
-        if query.withdrawn != Ticket::default() {
-            if query.withdrawn == wait.ticket {
+        if query.is_withdrawn != 0 {
+            if query.ticket == wait.ticket {
                 self.end(fabric, id, Finding::Failed(Reason::PeerDeclined));
             }
             return None;
@@ -237,10 +239,15 @@ impl Client {
         if lengths.trust_in(query.lengths).is_none() {
             // A later search will have longer samples.
             self.end(fabric, id, Finding::Failed(Reason::Unproven));
-        } else if !std::mem::replace(&mut wait.has_seen_peer, true) {
+            return None;
+        }
+        if !std::mem::replace(&mut wait.is_called, true) {
             wait.reason = Reason::LinkFailed;
             self.timers
                 .set(id, wait.search.deadline.max(fabric.now + SETUP));
+        }
+        // Not sooner: over a path that is cut one way, look-ups arrive but no link will follow.
+        if query.ticket == wait.ticket && !std::mem::replace(&mut wait.has_seen_peer, true) {
             fabric.findings.push((id, Finding::PeerSeen));
         }
         Some(())

@@ -30,6 +30,7 @@ enum Purpose {
 
 struct Seeker {
     search: Search,
+    ticket: Ticket,
     pause: Duration,
 }
 
@@ -50,6 +51,7 @@ impl LookUps {
     pub fn start(&mut self, fabric: &mut Fabric, search: Search) {
         let seeker = Seeker {
             search,
+            ticket: Ticket::default(),
             pause: SHORTEST_PAUSE,
         };
         self.seekers.insert(search.id, seeker);
@@ -61,8 +63,8 @@ impl LookUps {
         let purpose = Purpose::Withdrawal(
             path(search),
             Query {
-                withdrawn: ticket,
-                ..query(search)
+                is_withdrawn: 1,
+                ..query(search, ticket)
             },
         );
         // If it cannot be sent, the client's own deadline ends its wait.
@@ -180,15 +182,22 @@ impl LookUps {
         self.calls.has(number)
     }
 
-    /// Returns a search whose client has replied, and forgets it.
-    pub fn on_event(&mut self, fabric: &mut Fabric, event: &cm::Event) -> Option<(Search, Reply)> {
+    /// Returns a search whose client has replied, and forgets it. If it `must_dial` for a link,
+    /// which is slow, one more look-up first tells the client to hold its writers back.
+    pub fn on_event(
+        &mut self,
+        fabric: &mut Fabric,
+        event: &cm::Event,
+        must_dial: impl FnOnce(&Search, &Reply) -> bool,
+    ) -> Option<(Search, Reply)> {
         let purpose = match self.calls.on_event(event)? {
             Progress::Ended(_, purpose) => purpose,
             Progress::Routed(id, purpose) => {
                 let query = match purpose {
-                    Purpose::Search(id, _) => {
-                        self.seekers.get(id).map(|seeker| query(&seeker.search))
-                    }
+                    Purpose::Search(id, _) => self
+                        .seekers
+                        .get(id)
+                        .map(|seeker| query(&seeker.search, seeker.ticket)),
                     Purpose::Withdrawal(_, query) => Some(*query),
                     Purpose::Probe(_) => None,
                 };
@@ -212,7 +221,18 @@ impl LookUps {
         };
         self.pass_turn(fabric, path);
         match unseal::<Reply>(&event.data) {
-            Ok(reply) => return Some((self.cancel(id)?, reply)),
+            Ok(reply) => {
+                let seeker = self.seekers.get_mut(&id)?;
+                let is_first =
+                    std::mem::replace(&mut seeker.ticket, reply.ticket) == Ticket::default();
+                if !(is_first
+                    && reply.ticket != Ticket::default()
+                    && must_dial(&seeker.search, &reply))
+                {
+                    return Some((self.cancel(id)?, reply));
+                }
+                self.pauses.set(id, fabric.now);
+            }
             Err(Reason::NoPeer) => self.pause(fabric, id, Reason::NoPeer),
             Err(reason) => self.fail(fabric, id, reason),
         }
@@ -220,11 +240,12 @@ impl LookUps {
     }
 }
 
-fn query(search: &Search) -> Query {
+fn query(search: &Search, ticket: Ticket) -> Query {
     Query {
         client_port: search.endpoints.peer.port().into(),
         server_port: search.endpoints.local.port().into(),
         lengths: Lengths::of(search),
-        withdrawn: Ticket::default(),
+        ticket,
+        is_withdrawn: 0,
     }
 }

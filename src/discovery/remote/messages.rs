@@ -47,8 +47,10 @@ pub struct Query {
     pub client_port: U16,
     pub server_port: U16,
     pub lengths: Lengths,
-    /// Zeroes, or the ticket of a search that the server gives up with no link to say so on.
-    pub withdrawn: Ticket,
+    /// Zeroes, or the ticket from an earlier reply, which shows that replies get through.
+    pub ticket: Ticket,
+    /// Not zero if the server gives the search up, and has no link to say so on.
+    pub is_withdrawn: u8,
 }
 
 /// Where the client process takes links. A squatter cannot pass for another process: it can hold

@@ -58,7 +58,8 @@ impl Remote {
                 Service::Link => self.client.on_link_request(fabric, request, &event.data),
             };
         } else if self.look_ups.has_call(event.number) {
-            if let Some((search, reply)) = self.look_ups.on_event(fabric, &event) {
+            let must_dial = |search: &_, reply: &_| self.server.must_dial(search, reply);
+            if let Some((search, reply)) = self.look_ups.on_event(fabric, &event, must_dial) {
                 self.server.start(fabric, search, reply);
             }
         } else if self.server.has_call(event.number) {

@@ -29,11 +29,12 @@ struct Suit {
     offered: Option<(LinkId, Opening<Queue>, Proof)>,
 }
 
-impl Suit {
-    fn process(&self) -> Process {
-        let ends = self.search.endpoints;
-        (ends.local.ip(), ends.peer.ip(), self.reply.door)
-    }
+fn process(search: &Search, reply: &Reply) -> Process {
+    (
+        search.endpoints.local.ip(),
+        search.endpoints.peer.ip(),
+        reply.door,
+    )
 }
 
 /// A link on its way.
@@ -59,6 +60,11 @@ pub struct Server {
 }
 
 impl Server {
+    pub fn must_dial(&self, search: &Search, reply: &Reply) -> bool {
+        Lengths::of(search).trust_in(reply.lengths).is_some()
+            && !self.links.contains_key(&process(search, reply))
+    }
+
     pub fn start(&mut self, fabric: &mut Fabric, search: Search, reply: Reply) {
         let Some(trust) = Lengths::of(&search).trust_in(reply.lengths) else {
             return fabric
@@ -72,7 +78,7 @@ impl Server {
             trust,
             offered: None,
         };
-        let process = suit.process();
+        let process = process(&search, &reply);
         self.suits.insert(search.id, suit);
         self.timers.set(search.id, fabric.now + SETUP);
         if let Some(&link) = self.links.get(&process) {
