@@ -370,7 +370,9 @@ impl Control {
             let was_alive = !stream.has_peer_died();
             stream.advance(&mut wiring, now)?;
             let end = wiring.session.end();
-            if was_alive && stream.has_peer_died() && end.acknowledged() != end.published() {
+            let left_unread = end.acknowledged() != end.published();
+            let got_fin = wiring.books.tcp == TcpState::Finished;
+            if was_alive && stream.has_peer_died() && left_unread && got_fin {
                 // Its kernel did not know of the bytes that it left unread, and sent FIN for a reset.
                 socket.keep_error(rustix::io::Errno::CONNRESET);
             }

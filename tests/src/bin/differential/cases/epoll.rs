@@ -377,10 +377,11 @@ fn peer_half_close(a: Fd, b: Fd) {
         epoll_wait(set, 0),
         read(b, 9),
         epoll_wait(set, 0),
-        shutdown(b, SHUT_WR));
-// On RDMA the FIN waits for the peer to say how much it has read.
-await_events(b, HUP);
-see!(epoll_wait(set, 0));
+        shutdown(b, SHUT_WR)
+    );
+    // On RDMA the FIN waits for the peer to say how much it has read.
+    await_events(b, HUP);
+    see!(epoll_wait(set, 0));
 }
 
 fn edge_sees_the_end(a: Fd, b: Fd) {
