@@ -58,12 +58,12 @@ fn serve_benchmark(pair: &Pair, clients: u64, share: f64, adjust: fn(Command) ->
     server.terminate().success();
 }
 
-on_both_transports!(redis_benchmark, #[ignore = "long: emulated"]);
+on_both_transports!(redis_benchmark);
 fn redis_benchmark(pair: &Pair) {
     serve_benchmark(pair, 8, NEARLY_ALL, |command| command);
 }
 
-on_both_transports!(unprivileged_with_8_mib_of_memlock, #[ignore = "long: emulated"]);
+on_both_transports!(unprivileged_with_8_mib_of_memlock);
 fn unprivileged_with_8_mib_of_memlock(pair: &Pair) {
     serve_benchmark(pair, 50, MOST, |command| {
         command.unprivileged().memlock(8 * MIB)
