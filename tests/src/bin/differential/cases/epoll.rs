@@ -458,8 +458,9 @@ fn registered_before_connect() {
 
 /// Nothing asks for the upgrade: an echo server that only ever waits in epoll gets it by being busy.
 fn event_loop_upgrades() {
-    for mode in [0, EPOLLET, EPOLLONESHOT] {
-        let (fd, child) = connected_to_child(|fd| {
+    // Forked at once: a fork that meets the end of an RDMA link keeps the child off RDMA.
+    let servers = [0, EPOLLET, EPOLLONESHOT].map(|mode| {
+        connected_to_child(|fd| {
             set_nonblocking(fd);
             let set = epoll_of(&[(fd, IN | mode)]);
             loop {
@@ -474,9 +475,11 @@ fn event_loop_upgrades() {
                     epoll_ctl(set, EPOLL_CTL_MOD, fd, IN | mode, 0).unwrap();
                 }
             }
-        });
+        })
+    });
+    for (fd, child) in servers {
         become_fast(&[fd]);
-        see!(round_trip(fd, b"hello"), close(fd));
+        see!(round_trip(fd, b"hello"), shutdown(fd, SHUT_WR));
         child.join();
     }
 }
