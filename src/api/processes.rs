@@ -34,6 +34,7 @@ thread_local! {
 
 pub extern "C" fn before_fork() {
     let critical = Critical::enter();
+    crate::transport::rdma::before_fork();
     let sets = epoll::ForkLocks::take();
     FORKING.set(Some(std::mem::ManuallyDrop::new(Forking {
         sockets: socket::ForkLocks::take(),

@@ -71,6 +71,10 @@ impl Control {
 
     /// Whether the kernel could close the socket now, and nothing be lost or sent astray.
     fn can_close(&self) -> bool {
+        // A reset drops what TCP has not sent, too. Two such closers would wait for each other.
+        if self.closing.must_reset && self.stream().is_some_and(Stream::is_replaying) {
+            return true;
+        }
         let is_on_rdma = self
             .engagement
             .as_ref()
@@ -100,13 +104,11 @@ impl Control {
 
     /// Leaves the socket to the kernel, ready or not.
     fn part(&mut self, socket: &Socket) {
-        // Another holder would otherwise read on, and never learn what it has missed.
-        let misleads_others = self.is_owed_bytes() && !self.closing.must_reset;
-        if misleads_others
-            || self
-                .stream()
-                .is_some_and(|stream| !stream.has_sender_returned())
-        {
+        // The peer, or another holder, would otherwise never learn what it has missed.
+        let is_unsent = self
+            .stream()
+            .is_some_and(|stream| !stream.has_sender_returned());
+        if (self.is_owed_bytes() || is_unsent) && !self.closing.must_reset {
             self.abort(socket, Reason::ReturnFailed);
         }
         self.disengage(socket, Instant::now());

@@ -180,6 +180,11 @@ impl Stream {
         self.receiver == Receiver::Orphaned
     }
 
+    /// Whether the sender waits only for room in the kernel.
+    pub fn is_replaying(&self) -> bool {
+        matches!(self.sender, Sender::Replaying { .. })
+    }
+
     /// Whether any process could take the socket over.
     pub fn has_returned(&self) -> bool {
         self.has_sender_returned() && self.has_receiver_returned()

@@ -33,8 +33,8 @@ pub use self::port::Opening;
 pub use self::roster::Roster;
 use self::roster::Sleep;
 pub use self::signals::LinkId;
-pub use self::verbs::after_fork_in_child;
 use self::verbs::{Broken, Queue};
+pub use self::verbs::{after_fork_in_child, before_fork};
 use crate::report::Reason;
 use crate::sys::PerProcess;
 

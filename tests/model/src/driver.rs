@@ -85,6 +85,7 @@ impl World {
             end.now.unwrap_or(*START),
             end.tape.take().unwrap_or_default(),
         );
+        let is_fresh = answers.is_empty();
         let mut tape = Tape {
             length: calls.map_or(usize::MAX, |calls| answers.len() + usize::from(calls)),
             answers,
@@ -102,7 +103,10 @@ impl World {
             return;
         }
         self.ends[side].stream = Some(stream);
-        self.programs[side].promised = self.programs[side].written;
+        // A write that raced with a step returns only after a step of its own.
+        if is_fresh {
+            self.programs[side].promised = self.programs[side].written;
+        }
         match result {
             Ok(()) => self.follow_up(side),
             Err(_) => self.abort(side),
@@ -126,9 +130,10 @@ impl World {
         let end = &self.ends[side];
         let can_close = |stream: &Stream| {
             let awaits_replay = self.is_owed_bytes(side) && stream.read_from() == ReadFrom::Tcp;
-            (!self.pipe.is_mirrored || stream.is_orphaned())
-                && stream.has_sender_returned()
-                && (end.must_reset || !awaits_replay)
+            (end.must_reset && stream.is_replaying())
+                || ((!self.pipe.is_mirrored || stream.is_orphaned())
+                    && stream.has_sender_returned()
+                    && (end.must_reset || !awaits_replay))
         };
         if end.errand == Errand::Close
             && end.tape.is_none()

@@ -313,7 +313,13 @@ impl World {
         let actions = Action::ROUTINE.into_iter().chain(timers);
         self.possible(actions).find(|&next| match next.action {
             Action::Write | Action::Rest => false,
-            Action::NoticeDeadLink => self.pipe.halves[usize::from(next.side)].has_lost_message,
+            // Bytes that stay unread make the watchdog ask for a return, and that word is lost.
+            Action::NoticeDeadLink => {
+                let side = usize::from(next.side);
+                self.pipe.halves[side].has_lost_message
+                    || (self.ends[side].window.is_some()
+                        && self.pipe.halves[side].outgoing.unread() > 0)
+            }
             Action::Step => {
                 let mut after = self.clone();
                 after.apply(next);

@@ -19,8 +19,7 @@ impl Count {
         Self(counter)
     }
 
-    /// Hold this while loading the library, or making or destroying its objects. Making `fork`
-    /// wait instead could deadlock with the allocator's or the loader's locks.
+    /// Hold this while loading the library, or making or destroying its objects.
     pub fn call() -> Result<Self, Reason> {
         match IS_POISONED.load(SeqCst) {
             true => Err(Reason::Resources),
@@ -36,6 +35,18 @@ impl Count {
 impl Drop for Count {
     fn drop(&mut self) {
         self.0.fetch_sub(1, SeqCst);
+    }
+}
+
+/// Gives such calls a moment to end. Waiting for certain could deadlock with the allocator's or the
+/// loader's locks, which the forking thread may hold.
+pub fn before_fork() {
+    const MILLISECOND: rustix::thread::Timespec = rustix::thread::Timespec {
+        tv_sec: 0,
+        tv_nsec: 1_000_000,
+    };
+    for _ in (0..500).take_while(|_| CALLS.load(SeqCst) != 0) {
+        let _ = rustix::thread::nanosleep(&MILLISECOND);
     }
 }
 
