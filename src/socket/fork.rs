@@ -43,6 +43,16 @@ impl ForkLocks {
             _pool: pool,
         };
         locks.share_custody();
+        // Whichever process turns out to be busy gets the pipe.
+        for Locked {
+            socket, control, ..
+        } in &mut locks.sockets
+        {
+            socket.activity.store(0, Relaxed);
+            if !control.courtship.is_eager && control.engagement.is_none() {
+                control.courtship.call_off();
+            }
+        }
         locks
     }
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::End;
 use crate::report::Transport;
+use crate::stream::Status;
 
 /// Mirrors the far side of a private segment to another host.
 ///
@@ -55,6 +56,20 @@ impl Pipe {
             Self::Shared(_) => Transport::Shm,
             Self::Mirrored { .. } => Transport::Rdma,
         }
+    }
+
+    /// Tells a peer that may already have the pipe not to wait for us.
+    pub fn decline(self) {
+        self.end().publish_status(Status {
+            stopped_at: Some(0),
+            closing: true,
+            done: true,
+            ..Status::default()
+        });
+        self.with_carrier(|carrier| {
+            carrier.status_changed();
+            carrier.close();
+        });
     }
 
     /// Calls the carrier, if there is one.

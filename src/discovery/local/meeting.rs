@@ -23,7 +23,7 @@ use crate::report::Reason;
 use crate::stream::WIRE_VERSION;
 use crate::sys::tcp::Endpoints;
 use crate::sys::{self, PrivateFd, diag};
-use crate::transport::{End, Segment, Side};
+use crate::transport::{End, Pipe, Segment, Side};
 
 /// Stands for every user that our user namespace does not know.
 const UNMAPPED_USER: u32 = 65534;
@@ -190,8 +190,15 @@ impl Meeting {
                 self.send([0; 16], &[])?;
                 Ok(Some(segment.end(Side::Second)))
             }
-            (Awaiting::Receipt(end), []) => Ok(Some(end.clone())),
+            (Awaiting::Receipt(_), []) => Ok(self.take_offered()),
             _ => Err(Reason::Unproven),
+        }
+    }
+
+    fn take_offered(&mut self) -> Option<End> {
+        match std::mem::replace(&mut self.awaiting, Awaiting::Nonce) {
+            Awaiting::Receipt(end) => Some(end),
+            _ => None,
         }
     }
 
@@ -235,6 +242,14 @@ impl Meeting {
             .iter()
             .for_each(|file| _ = net::sockopt::set_socket_linger(file, None));
         Ok(Some((message, files)))
+    }
+}
+
+impl Drop for Meeting {
+    fn drop(&mut self) {
+        if let Some(end) = self.take_offered() {
+            Pipe::Shared(end).decline();
+        }
     }
 }
 

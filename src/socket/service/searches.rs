@@ -179,7 +179,7 @@ impl Searches {
         }
         for (id, finding) in findings {
             match (finding, self.active.get(&id).map(|active| active.socket)) {
-                (Finding::Found(pipe), None) => decline(&pipe),
+                (Finding::Found(pipe), None) => pipe.decline(),
                 (_, None) => {}
                 (Finding::PeerSeen, Some(socket)) => {
                     self.deliver(socket, id, Finding::PeerSeen, now)
@@ -206,22 +206,8 @@ impl Searches {
             finding if control.courtship.is_searching(id) => {
                 control.take_finding(socket, &self.service, finding, now)
             }
-            Finding::Found(pipe) => decline(&pipe),
+            Finding::Found(pipe) => pipe.decline(),
             _ => {}
         });
     }
-}
-
-/// Tells a peer that already has the pipe not to wait for us.
-fn decline(pipe: &crate::transport::Pipe) {
-    pipe.end().publish_status(crate::stream::Status {
-        stopped_at: Some(0),
-        closing: true,
-        done: true,
-        ..Default::default()
-    });
-    pipe.with_carrier(|carrier| {
-        carrier.status_changed();
-        carrier.close();
-    });
 }

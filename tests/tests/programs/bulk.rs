@@ -146,13 +146,13 @@ fn scp(pair: &Pair) {
 }
 
 on_both_transports!(rsync_daemon, #[ignore = "long: emulated"]);
-/// The receiving side forks: one process reads the socket while the other writes it. Only
-/// the bytes are checked, because such a stream does not reliably stay off TCP.
+/// The receiving side forks: one process reads the socket while the other writes it.
 fn rsync_daemon(pair: &Pair) {
     let (server, client) = (&pair.server, &pair.client);
     let content = Content::new(client, 256);
     let source = content.store(client);
-    let (folder, chroot) = (server.private_dir(), server.is_root());
+    // A chroot hides the RDMA device and libraries.
+    let (folder, chroot) = (server.private_dir(), server.is_root() && !server.is_guest());
     let configuration = format!(
         "port = 8873\nlog file = /dev/stderr\nreverse lookup = no\n\
          [files]\npath = {folder}\nread only = no\nuse chroot = {chroot}\n"
@@ -166,8 +166,10 @@ fn rsync_daemon(pair: &Pair) {
 
     let remote = format!("rsync://{}:8873/files/uploaded", server.address());
     let back = format!("{}/downloaded", client.private_dir());
+    let meter = pair.meter();
     for ends in [[&source, &remote], [&remote, &back]] {
         client.command("rsync").args(ends).sdpx().run();
     }
     content.assert_is_in(client, &back);
+    meter.assert_carried(2 * content.bytes, MOST);
 }
