@@ -51,22 +51,20 @@ impl Wiring<'_> {
             return None;
         }
         let positions = tcp::positions(self.fd).ok()?;
-        let position = match (direction, positions.phase) {
-            (Direction::Out, Phase::Established | Phase::ReadClosed) => positions.written,
+        let counted = self.socket.tcp_bytes[direction]
+            .load(SeqCst)
+            .wrapping_add(self.uncounted[direction]);
+        let agrees = match (direction, positions.phase) {
+            (Direction::Out, Phase::Established | Phase::ReadClosed) => {
+                positions.has_written(counted)
+            }
             (Direction::In, Phase::Established | Phase::WriteClosed | Phase::ReadClosed) => {
-                positions.consumed
+                positions.consumed == counted
             }
             _ => return None,
         };
-        if position
-            != self.socket.tcp_bytes[direction]
-                .load(SeqCst)
-                .wrapping_add(self.uncounted[direction])
-        {
-            self.books.is_miscounted = true;
-            return None;
-        }
-        Some(position)
+        self.books.is_miscounted = !agrees;
+        agrees.then_some(counted)
     }
 
     fn account(&mut self, direction: Direction, bytes: usize) {

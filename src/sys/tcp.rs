@@ -109,7 +109,8 @@ pub fn set_option<T: IntoBytes + Immutable>(
 #[repr(C)]
 pub struct Info {
     state: u8,
-    _before_received: [u8; 127],
+    _before_acknowledged: [u8; 119],
+    bytes_acknowledged: u64,
     pub bytes_received: u64,
     _segments: [u32; 2],
     notsent_bytes: u32,
@@ -143,20 +144,44 @@ pub enum Phase {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Positions {
     pub phase: Phase,
-    /// Exact while our FIN is not queued.
+    /// Exact while our FIN is not queued, unless this host has failed to transmit a segment.
     pub written: u64,
+    /// The same by another count, which includes a client's SYN.
+    acknowledged_or_queued: u64,
     /// Exact unless the phase is `Over`, where a FIN may or may not be counted.
     pub consumed: u64,
     pub unread: u64,
+}
+
+impl Positions {
+    /// The kernel counts a segment that it could not transmit as sent, and then again.
+    pub fn has_written(&self, bytes: u64) -> bool {
+        let is_overcounted = self.written > self.acknowledged_or_queued;
+        self.written == bytes
+            || (is_overcounted && self.acknowledged_or_queued.wrapping_sub(bytes) <= 1)
+    }
+}
+
+fn unacknowledged(fd: BorrowedFd) -> Result<u64, Errno> {
+    // SAFETY: SIOCOUTQ writes one int.
+    let bytes = unsafe {
+        rustix::ioctl::ioctl(
+            fd,
+            rustix::ioctl::Getter::<{ libc::TIOCOUTQ as _ }, c_int>::new(),
+        )
+    }?;
+    Ok(bytes as u64)
 }
 
 pub fn positions(fd: BorrowedFd) -> Result<Positions, Errno> {
     let read_info = || option::<Info>(fd, libc::IPPROTO_TCP, libc::TCP_INFO);
     let mut before = read_info()?;
     loop {
-        let unread = rustix::io::ioctl_fionread(fd)?;
+        let (unread, queued) = (rustix::io::ioctl_fionread(fd)?, unacknowledged(fd)?);
         let info = read_info()?;
-        if info.bytes_received != before.bytes_received {
+        if (info.bytes_received, info.bytes_acknowledged)
+            != (before.bytes_received, before.bytes_acknowledged)
+        {
             before = info;
             continue;
         }
@@ -171,6 +196,7 @@ pub fn positions(fd: BorrowedFd) -> Result<Positions, Errno> {
         return Ok(Positions {
             phase,
             written: info.written(),
+            acknowledged_or_queued: info.bytes_acknowledged + queued,
             consumed: info.bytes_received.saturating_sub(unread + fin),
             unread,
         });

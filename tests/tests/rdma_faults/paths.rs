@@ -95,3 +95,23 @@ fn loss_and_delay_damage_nothing() {
     rig.client.order("stop");
     assert!((rig.lab.a.traffic() - before).rdma_octets > 1 << 20);
 }
+
+#[test]
+#[ignore = "long: TCP backs off while its link is down"]
+fn the_port_goes_down_and_comes_back() {
+    let mut rig = Rig::upgraded();
+    rig.client.order("flow");
+    rig.client.wait_for_bytes(2 << 20);
+    rig.lab.a.sh("ip link set eth0 down");
+    wait_until("both ends have given the link up", || {
+        queue_pairs(&rig.lab.a) + queue_pairs(&rig.lab.b) == 0
+    });
+    rig.lab.a.sh("ip link set eth0 up");
+    rig.client.wait_for_bytes(4 << 20);
+    rig.client.order("stop");
+    // Soft-RoCE's connection manager does not survive its port going down.
+    remove_device(&rig.lab.a);
+    add_device(&rig.lab.a);
+    rig.client.order("upgrade");
+    rig.assert_flow_uses(Transport::Rdma);
+}
