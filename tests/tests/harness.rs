@@ -56,6 +56,18 @@ fn lab_hosts_run_programs() {
     let lab = Lab::acquire();
     runs_programs(&lab.a);
     runs_programs(&lab.c);
+    // QEMU 7.2 gets this instruction wrong, and the kernel uses it if it is there.
+    assert!(!lab.a.sh("cat /proc/cpuinfo").contains("cx16"));
+}
+
+#[test]
+#[ignore = "long: boots the lab again"]
+fn a_guest_that_dies_fails_its_command_and_is_replaced() {
+    let lab = Lab::acquire();
+    let crash = lab.a.shell("echo c >/proc/sysrq-trigger");
+    assert_eq!(crash.output().code, 255);
+    drop(lab);
+    assert_eq!(Lab::acquire().a.sh("echo up"), "up\n");
 }
 
 #[test]
