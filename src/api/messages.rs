@@ -1,11 +1,11 @@
 //! `sendmsg`, `recvmsg` and their batch forms, and sockets that travel in messages.
 
 use std::ffi::{c_int, c_uint};
-use std::os::fd::RawFd;
+use std::os::fd::{BorrowedFd, RawFd};
 
 use libc::{mmsghdr, msghdr};
 
-use super::{descriptors, io, leave_to_kernel, lifecycle};
+use super::{descriptors, enter, io, leave_to_kernel, lifecycle};
 use crate::report::Reason;
 use crate::socket::table::SOCKETS;
 use crate::sys::{Buffers, Critical, real};
@@ -53,6 +53,41 @@ unsafe fn after_receiving(message: &msghdr) {
     {
         // SAFETY: the caller's promise.
         unsafe { passed_descriptors(message, descriptors::adopt) };
+    }
+}
+
+/// Adds the `TCP_CM_INQ` part, cut short as the kernel would cut it.
+///
+/// # Safety
+/// The message's control buffer is null or has `room` bytes.
+unsafe fn put_unread_hint(message: &mut msghdr, room: usize, unread: usize) {
+    const HEADER: usize = size_of::<libc::cmsghdr>();
+    const WHOLE: usize = HEADER + size_of::<c_int>();
+    #[repr(C)]
+    struct Part(libc::cmsghdr, c_int);
+
+    let length = if message.msg_control.is_null() {
+        0
+    } else {
+        room.min(WHOLE)
+    };
+    if length < WHOLE {
+        message.msg_flags |= libc::MSG_CTRUNC;
+    }
+    if length >= HEADER {
+        let header = libc::cmsghdr {
+            cmsg_len: length,
+            cmsg_level: libc::SOL_TCP,
+            cmsg_type: libc::TCP_CM_INQ,
+        };
+        let part = Part(header, unread.try_into().unwrap_or(c_int::MAX));
+        // SAFETY: the length is within both the part's fields and the caller's buffer.
+        unsafe {
+            message
+                .msg_control
+                .copy_from((&raw const part).cast(), length)
+        };
+        message.msg_controllen = room.min(size_of::<Part>());
     }
 }
 
@@ -104,7 +139,14 @@ pub unsafe fn receive(
         if result >= 0 && is_kernels {
             after_receiving(message);
         } else if result >= 0 {
-            (message.msg_controllen, message.msg_flags) = (0, flags & libc::MSG_CMSG_CLOEXEC);
+            let room = std::mem::take(&mut message.msg_controllen);
+            message.msg_flags = flags & libc::MSG_CMSG_CLOEXEC;
+            let socket_fd = BorrowedFd::borrow_raw(fd);
+            if let Some(unread) =
+                enter(fd).and_then(|(_critical, socket)| socket.unread_hint(socket_fd))
+            {
+                put_unread_hint(message, room, unread);
+            }
             if !message.msg_name.is_null() {
                 message.msg_namelen = 0;
             }

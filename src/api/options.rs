@@ -60,7 +60,8 @@ fn is_harmless(level: c_int, name: c_int, value: Option<c_int>) -> bool {
             | TCP_FASTOPEN
             | TCP_NOTSENT_LOWAT
             | TCP_THIN_LINEAR_TIMEOUTS
-            | TCP_SAVE_SYN,
+            | TCP_SAVE_SYN
+            | TCP_INQ,
         ) => true,
         // A program that asks for IPsec must get it.
         (SOL_IP, IP_IPSEC_POLICY | IP_XFRM_POLICY)
@@ -128,7 +129,7 @@ pub unsafe fn set(
         _ if is_harmless(level, name, number) => socket
             .between_steps(|| real::checked(own))
             .inspect(|_| match (level, name) {
-                (libc::SOL_SOCKET, _) => socket.reread_options(),
+                (libc::SOL_SOCKET, _) | (libc::SOL_TCP, libc::TCP_INQ) => socket.reread_options(),
                 (libc::SOL_TCP, libc::TCP_DEFER_ACCEPT) => accept_at_once(fd, socket),
                 _ => {}
             }),

@@ -32,9 +32,13 @@ thread_local! {
     static FORKING: Cell<Option<std::mem::ManuallyDrop<Forking>>> = const { Cell::new(None) };
 }
 
+/// Comes before any handler has taken the locks of the program's allocator.
+pub fn before_fork_handlers() {
+    crate::transport::rdma::before_fork();
+}
+
 pub extern "C" fn before_fork() {
     let critical = Critical::enter();
-    crate::transport::rdma::before_fork();
     let sets = epoll::ForkLocks::take();
     FORKING.set(Some(std::mem::ManuallyDrop::new(Forking {
         sockets: socket::ForkLocks::take(),

@@ -176,11 +176,13 @@ impl Control {
         self.kind = Kind::Stream(Some(role), policy);
         let is_nonblocking = tcp::is_nonblocking(fd);
         let has_read = socket.tcp_bytes[Direction::In].load(Relaxed) > 0;
+        // A download can leave TCP though its request was read without a wait.
+        let is_seen_to_wait =
+            socket.are_waits_ours() || socket.waits_seen[Direction::Out].load(Relaxed);
         if policy == Policy::Tcp {
             self.leave(None);
             return None;
-        } else if !self.courtship.is_eager && is_nonblocking && has_read && !socket.are_waits_ours()
-        {
+        } else if !self.courtship.is_eager && is_nonblocking && has_read && !is_seen_to_wait {
             self.give_up(socket, Reason::WaitsPastLibc, now);
             return None;
         }
@@ -309,7 +311,7 @@ fn eager_patience(policy: Policy) -> Option<Duration> {
 }
 
 /// An inherited socket was accepted if something listens on its address.
-fn role_of(Endpoints { local, mut peer }: Endpoints) -> Role {
+pub(super) fn role_of(Endpoints { local, mut peer }: Endpoints) -> Role {
     peer.set_port(0);
     match diag::look_up(Endpoints { local, peer }) {
         Ok(diag::Found::Listener) => Role::Server,
@@ -443,6 +445,7 @@ impl Socket {
     }
 
     pub(super) fn are_waits_ours(&self) -> bool {
-        self.waits_seen.load(Relaxed) || self.empty_reads.load(Relaxed) >= plain::POLLING_READS
+        self.waits_seen[Direction::In].load(Relaxed)
+            || self.empty_reads.load(Relaxed) >= plain::POLLING_READS
     }
 }

@@ -3,12 +3,13 @@
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::control::Control;
 use super::reading::Reader;
 use super::service::Service;
 use super::session::View;
+use super::watchdog::{Verdict, Watchdog};
 use super::wiring::{Books, Wiring};
 use super::{Both, Direction, Kind, Session, Socket, replay};
 use crate::config::Policy;
@@ -18,14 +19,6 @@ use crate::sys::sync::lock;
 use crate::sys::{self, tcp};
 use crate::transport::Pipe;
 
-/// How often the service thread looks at a stream that is being written to.
-const TICK: Duration = Duration::from_millis(250);
-/// Ticks without progress after which unread bytes return to TCP, whose buffers are larger and
-/// whose time-outs then apply. A full ring waits for one tick, or two across hosts.
-const UNREAD_TICKS: u32 = 8;
-/// Ticks without a write after which a stream gives back its pages and stops ticking.
-const IDLE_TICKS: u32 = 2;
-
 /// Keeps writes off TCP while a pipe is on its way.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Hold {
@@ -33,13 +26,6 @@ pub(super) struct Hold {
     /// Writes wait even on a non-blocking socket, as the program has every right to expect room.
     /// Otherwise the socket looks full.
     pub is_eager: bool,
-}
-
-/// Progress in the outgoing ring at the last tick.
-struct Watchdog {
-    due: Instant,
-    offsets: (u64, u64),
-    still_ticks: u32,
 }
 
 pub(super) struct Engagement {
@@ -138,50 +124,25 @@ impl Engagement {
         if self.session.is_on_rdma() {
             self.books.guard.raise(fd);
         }
-        self.watchdog = Some(Watchdog {
-            due: now + TICK,
-            offsets: (u64::MAX, 0),
-            still_ticks: 0,
-        });
+        self.watchdog = Some(Watchdog::new(now));
     }
 
-    /// Whether the peer has stopped reading.
-    fn tick(&mut self, socket: &Socket, fd: BorrowedFd, now: Instant) -> bool {
-        let Some(watchdog) = self
-            .watchdog
-            .as_mut()
-            .filter(|watchdog| now >= watchdog.due)
-        else {
-            return false;
-        };
-        let end = self.session.end();
-        let offsets @ (acknowledged, published) = (end.acknowledged(), end.published());
-        let is_empty = acknowledged == published;
-        let is_still = if is_empty {
-            offsets == watchdog.offsets
-        } else {
-            acknowledged == watchdog.offsets.0 && watchdog.offsets.0 != watchdog.offsets.1
-        };
-        watchdog.still_ticks = if is_still {
-            watchdog.still_ticks + 1
-        } else {
-            0
-        };
-        (watchdog.offsets, watchdog.due) = (offsets, now + TICK);
-        if !is_empty {
-            let full_ticks = 1 + u32::from(self.session.is_on_rdma());
-            return watchdog.still_ticks
-                >= if end.has_room() {
-                    UNREAD_TICKS
-                } else {
-                    full_ticks
-                };
+    fn tick(&mut self, socket: &Socket, fd: BorrowedFd, now: Instant) {
+        let watchdog = self.watchdog.as_mut();
+        match watchdog.map(|watchdog| watchdog.tick(&self.session, now)) {
+            Some(Verdict::ReaderStalled) => self.leave(Some(Reason::ReaderStalled)),
+            Some(Verdict::Idle) if socket.rest_writer() => {
+                self.watchdog = None;
+                self.books.guard.lower(fd);
+            }
+            _ => {}
         }
-        if watchdog.still_ticks >= IDLE_TICKS && socket.rest_writer() {
-            self.watchdog = None;
-            self.books.guard.lower(fd);
+    }
+
+    fn release_hold(&mut self) {
+        if self.hold.take().is_some() {
+            self.session.announce();
         }
-        false
     }
 
     fn deadline(&self) -> Option<Instant> {
@@ -348,9 +309,7 @@ impl Control {
         let Some(engagement) = &mut self.engagement else {
             return Ok(());
         };
-        if engagement.tick(socket, fd, now) {
-            engagement.leave(Some(Reason::ReaderStalled));
-        }
+        engagement.tick(socket, fd, now);
         let is_required =
             matches!(self.kind, Kind::Stream(_, Policy::Require)) && self.courtship.is_first;
         if let Some(stream) = &mut engagement.stream {
@@ -473,14 +432,6 @@ impl Control {
                     .for_each(|direction| self.rebase(socket, direction));
             }
             cell.disengage();
-        }
-    }
-}
-
-impl Engagement {
-    fn release_hold(&mut self) {
-        if self.hold.take().is_some() {
-            self.session.announce();
         }
     }
 }

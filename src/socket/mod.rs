@@ -20,6 +20,7 @@ mod session;
 pub mod table;
 #[cfg(test)]
 mod tests;
+mod watchdog;
 mod wiring;
 mod writing;
 
@@ -95,7 +96,7 @@ pub struct Socket {
     /// The socket came from another process before its first byte, and is to be eager here.
     owes_eager_search: AtomicBool,
     /// The program has waited for the socket in `poll`, `select` or `epoll`.
-    waits_seen: AtomicBool,
+    waits_seen: Both<AtomicBool>,
     /// Threads inside a kernel call on the socket, which would miss a switch.
     parked: Both<AtomicU32>,
     /// The program's bytes that went straight to or from TCP.
@@ -141,6 +142,18 @@ impl Socket {
     /// Says whether this is the first.
     #[inline]
     pub fn note_wait(&self) -> bool {
-        !self.waits_seen.load(Ordering::Relaxed) && !self.waits_seen.swap(true, Ordering::Relaxed)
+        let seen = &self.waits_seen[Direction::In];
+        !seen.load(Ordering::Relaxed) && !seen.swap(true, Ordering::Relaxed)
+    }
+
+    /// A wait before the first write is for `connect`, often in other code than the later ones.
+    #[inline]
+    pub fn note_wait_for_room(&self) {
+        let seen = &self.waits_seen[Direction::Out];
+        if !seen.load(Ordering::Relaxed)
+            && self.tcp_bytes[Direction::Out].load(Ordering::Relaxed) > 0
+        {
+            seen.store(true, Ordering::Relaxed);
+        }
     }
 }

@@ -3,10 +3,10 @@
 use std::ffi::c_int;
 use std::os::fd::BorrowedFd;
 
-use once_cell::race::OnceNonZeroUsize;
 use rustix::io::Errno;
 use rustix::net::{SendFlags, send};
 
+use crate::sys::procfs::Sysctl;
 use crate::sys::tcp::{self, option, set_option};
 
 const SO_MEMINFO: c_int = 55;
@@ -24,17 +24,8 @@ fn send_buffer(fd: BorrowedFd) -> usize {
 
 /// `net.core.wmem_max`: the kernel grants a send buffer of twice this.
 fn largest_request() -> usize {
-    static LARGEST: OnceNonZeroUsize = OnceNonZeroUsize::new();
-    let read = || {
-        std::fs::read_to_string("/proc/sys/net/core/wmem_max")
-            .ok()?
-            .trim()
-            .parse()
-            .ok()
-    };
-    LARGEST
-        .get_or_try_init(|| read().ok_or(()))
-        .map_or(0, usize::from)
+    static LARGEST: Sysctl = Sysctl::new("/proc/sys/net/core/wmem_max");
+    LARGEST.get().unwrap_or(0)
 }
 
 /// How much the ring may hold while TCP's send queue is empty: what surely fits into that queue

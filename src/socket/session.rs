@@ -86,6 +86,8 @@ pub struct Session {
     pub(super) output_edges: AtomicU32,
     taken_slots: AtomicU8,
     nonblocking: AtomicBool,
+    /// `TCP_INQ`.
+    pub(super) hints_at_unread: AtomicBool,
     /// This end has written since its reader last asked.
     has_answered: AtomicBool,
     pub timeouts: Both<Timeout>,
@@ -102,6 +104,7 @@ impl Session {
             output_edges: AtomicU32::new(0),
             taken_slots: AtomicU8::new(0),
             nonblocking: AtomicBool::new(false),
+            hints_at_unread: AtomicBool::new(false),
             has_answered: AtomicBool::new(false),
             timeouts: Both::default(),
         };
@@ -111,6 +114,8 @@ impl Session {
 
     pub(super) fn read_options(&self, socket: BorrowedFd) {
         self.nonblocking.store(tcp::is_nonblocking(socket), Relaxed);
+        self.hints_at_unread
+            .store(tcp::hints_at_unread(socket), Relaxed);
         for direction in Direction::BOTH {
             let micros = direction.timeout(socket).map_or(0, |timeout| {
                 timeout.as_micros().try_into().unwrap_or(u64::MAX)

@@ -31,13 +31,13 @@ pub fn add(fd: RawFd, kind: Kind, is_explicit: bool) -> Option<&'static Socket> 
     );
     for direction in [Direction::Out, Direction::In] {
         socket.tcp_bytes[direction].store(0, Relaxed);
+        socket.waits_seen[direction].store(false, Relaxed);
     }
     socket.activity.store(0, Relaxed);
     socket.empty_reads.store(0, Relaxed);
     socket.taken_error.store(0, Relaxed);
     socket.custody.reset();
     socket.owes_eager_search.store(false, Relaxed);
-    socket.waits_seen.store(false, Relaxed);
     lock(&socket.control).begin(fd, kind, is_explicit);
     if SOCKETS.insert(fd, socket) {
         return Some(socket);

@@ -14,6 +14,7 @@ pub mod signals;
 pub mod sleep;
 pub mod sync;
 pub mod tcp;
+pub mod thread;
 
 pub use buffers::{Buffers, MOST_PER_CALL};
 pub use critical::{Critical, contained};

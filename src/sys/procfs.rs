@@ -4,6 +4,8 @@ use std::fs;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::path::Path;
 
+use once_cell::race::OnceNonZeroUsize;
+
 /// The numbers that name the entries of a folder under `/proc`.
 fn numbered(folder: &Path) -> impl Iterator<Item = i32> + use<> {
     fs::read_dir(folder)
@@ -45,4 +47,21 @@ pub fn is_epoll(fd: RawFd) -> bool {
 
 pub fn is_mounted() -> bool {
     Path::new("/proc/thread-self/fd").exists()
+}
+
+/// A kernel setting that is a number, read once.
+pub struct Sysctl(&'static str, OnceNonZeroUsize);
+
+impl Sysctl {
+    pub const fn new(path: &'static str) -> Self {
+        Self(path, OnceNonZeroUsize::new())
+    }
+
+    pub fn get(&self) -> Option<usize> {
+        let read = || std::fs::read_to_string(self.0).ok()?.trim().parse().ok();
+        self.1
+            .get_or_try_init(|| read().ok_or(()))
+            .ok()
+            .map(usize::from)
+    }
 }

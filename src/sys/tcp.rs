@@ -58,6 +58,10 @@ pub fn is_nonblocking(fd: BorrowedFd) -> bool {
     rustix::fs::fcntl_getfl(fd).is_ok_and(|flags| flags.contains(rustix::fs::OFlags::NONBLOCK))
 }
 
+pub fn hints_at_unread(fd: BorrowedFd) -> bool {
+    option::<c_int>(fd, libc::SOL_TCP, libc::TCP_INQ) == Ok(1)
+}
+
 /// An option's value; what the kernel does not fill is zero.
 pub fn option<T: FromBytes + IntoBytes>(
     fd: BorrowedFd,
@@ -155,10 +159,22 @@ pub struct Positions {
 
 impl Positions {
     /// The kernel counts a segment that it could not transmit as sent, and then again.
+    fn is_overcounted(&self) -> bool {
+        self.written > self.acknowledged_or_queued
+    }
+
     pub fn has_written(&self, bytes: u64) -> bool {
-        let is_overcounted = self.written > self.acknowledged_or_queued;
         self.written == bytes
-            || (is_overcounted && self.acknowledged_or_queued.wrapping_sub(bytes) <= 1)
+            || (self.is_overcounted() && self.acknowledged_or_queued.wrapping_sub(bytes) <= 1)
+    }
+
+    pub fn exactly_written(&self, is_client: impl FnOnce() -> bool) -> u64 {
+        if self.is_overcounted() {
+            self.acknowledged_or_queued
+                .saturating_sub(is_client().into())
+        } else {
+            self.written
+        }
     }
 }
 
@@ -214,4 +230,24 @@ pub fn events(fd: BorrowedFd) -> i16 {
 /// Resets the connection for the peer and for every holder of the socket.
 pub fn reset(fd: BorrowedFd) {
     let _ = rustix::net::connect_unspec(fd);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn neither_a_syn_nor_a_failed_transmit_counts_as_written() {
+        for (written, is_client) in [(5000, false), (5000, true), (6448, false), (6448, true)] {
+            let positions = Positions {
+                phase: Phase::Established,
+                written,
+                acknowledged_or_queued: 5000 + u64::from(is_client),
+                consumed: 0,
+                unread: 0,
+            };
+            assert_eq!(positions.exactly_written(|| is_client), 5000);
+            assert!(positions.has_written(5000) && !positions.has_written(4990));
+        }
+    }
 }

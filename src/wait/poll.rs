@@ -50,6 +50,9 @@ impl<'a> Sorted<'a> {
                 socket.claim_for(entry.events);
                 let reads = entry.events & (POLLIN | POLLRDNORM) != 0;
                 let is_first_wait = reads && socket.note_wait();
+                if entry.events & libc::POLLOUT != 0 {
+                    socket.note_wait_for_room();
+                }
                 let session = loop {
                     match socket.session() {
                         None if reads => match socket.park(Direction::In) {

@@ -163,12 +163,7 @@ mod rdma {
     #[test]
     #[ignore = "long: every case in an emulated guest"]
     fn cases() {
-        // The share of these transfers that leaves TCP has fallen short in a loaded guest.
-        compare_in(
-            &Lab::acquire().a,
-            "--except switching::upgrade_inside_one",
-            LONG,
-        );
+        compare_in(&Lab::acquire().a, "", LONG);
     }
 
     #[test]

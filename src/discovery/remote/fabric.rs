@@ -10,7 +10,7 @@ use super::proof::{Binding, LinkEnd};
 use crate::discovery::{Finding, SearchId};
 use crate::report::Reason;
 use crate::stream::Role;
-use crate::transport::rdma::verbs::{self, Queue, Shape};
+use crate::transport::rdma::verbs::{Queue, Shape};
 use crate::transport::rdma::{self, Adapters, Failure, Keeper, Link, LinkId, cm, reason_for};
 
 /// How long a search that has seen its peer may take. Loading the libraries is part of it.
@@ -78,14 +78,6 @@ impl Fabric {
         }
     }
 
-    fn note<T>(&mut self, result: Result<T, Reason>) -> Result<T, Reason> {
-        result.inspect_err(|&reason| self.trouble = Some((reason, Instant::now() + REST)))
-    }
-
-    pub fn load_library(&mut self) -> Result<(), Reason> {
-        self.note(verbs::load_library())
-    }
-
     /// A queue pair for `id`, no larger than the peer's. `pending` counts those made before it that
     /// are not links yet.
     pub fn create_queue(
@@ -97,7 +89,7 @@ impl Fabric {
         let ours = rdma::next_shape(self.keeper.count() + pending)?;
         let shape = peer.filter(|peer| peer.ring < ours.ring).unwrap_or(ours);
         let created = self.adapters.create_queue(id, shape);
-        self.note(created)
+        created.inspect_err(|&reason| self.trouble = Some((reason, Instant::now() + REST)))
     }
 
     /// Connects `queue` to the peer that `terms` describe. `agree` then tells that peer.

@@ -4,6 +4,7 @@ mod calls;
 mod client;
 mod fabric;
 mod hosts;
+mod loader;
 mod look_ups;
 pub mod messages;
 pub mod proof;
@@ -15,6 +16,7 @@ use std::time::{Duration, Instant};
 
 use self::client::Client;
 use self::fabric::Fabric;
+use self::loader::Loader;
 use self::look_ups::LookUps;
 use self::messages::Step;
 use self::server::Server;
@@ -36,7 +38,7 @@ pub fn finder() -> Result<Box<dyn Finder>, Reason> {
         look_ups: LookUps::default(),
         server: Server::default(),
         fabric: Fabric::open()?,
-        wants_library: false,
+        loader: Loader::default(),
     }))
 }
 
@@ -45,8 +47,7 @@ struct Remote {
     look_ups: LookUps,
     server: Server,
     fabric: Fabric,
-    /// A peer has been seen, so both hosts can do the slow loading at the same time.
-    wants_library: bool,
+    loader: Loader,
 }
 
 impl Remote {
@@ -89,10 +90,20 @@ impl Remote {
         }
     }
 
-    fn has_seen_first_peer(&self) -> bool {
-        self.fabric.keeper.count() == 0
-            && (self.fabric.findings.iter())
-                .any(|(_, finding)| matches!(finding, Finding::PeerSeen))
+    fn take_in(&mut self, event: Event) {
+        let needs_library = matches!(event.kind, EventKind::Request(Service::Link, _))
+            || self.server.has_call(event.number);
+        let event = match needs_library {
+            true => self.loader.admit(event),
+            false => Some(event),
+        };
+        let earlier = self.fabric.findings.len();
+        event.into_iter().for_each(|event| self.on_event(event));
+        // Both hosts see each other at about this moment, and so load at the same time.
+        let new = &self.fabric.findings[earlier..];
+        if new.iter().any(|it| matches!(it, (_, Finding::PeerSeen))) {
+            self.loader.start();
+        }
     }
 }
 
@@ -128,37 +139,28 @@ impl Finder for Remote {
         findings: &mut Vec<(SearchId, Finding)>,
     ) -> Option<Instant> {
         self.fabric.now = now;
-        if std::mem::take(&mut self.wants_library) {
-            // Making the first queue pair reports a failure.
-            let _ = self.fabric.load_library();
+        for event in self.loader.release() {
+            self.on_event(event);
         }
         let has_events = self.fabric.keeper.advance(now);
         self.on_news();
-        let mut is_drained = !has_events;
         let began = Instant::now();
-        // The streams must hear of a first peer before the slow work on its link begins.
-        while !is_drained && began.elapsed() < TURN && !self.has_seen_first_peer() {
-            match self.fabric.channel.next_event() {
-                Some(event) => self.on_event(event),
-                None => is_drained = true,
-            }
+        while has_events
+            && began.elapsed() < TURN
+            && let Some(event) = self.fabric.channel.next_event()
+        {
+            self.take_in(event);
         }
         self.on_news();
-        // Loading comes next, and would make new look-ups late.
-        if is_drained || !self.has_seen_first_peer() {
-            self.client.on_time(&mut self.fabric);
-            self.look_ups.on_time(&mut self.fabric);
-            self.server.on_time(&mut self.fabric);
-        }
-
+        self.client.on_time(&mut self.fabric);
+        self.look_ups.on_time(&mut self.fabric);
+        self.server.on_time(&mut self.fabric);
         for (search, ticket) in self.server.take_withdrawals() {
             self.look_ups.withdraw(&self.fabric, &search, ticket);
         }
-
-        self.wants_library = self.has_seen_first_peer();
         findings.append(&mut self.fabric.findings);
         let deadlines = [
-            self.wants_library.then_some(now),
+            self.loader.deadline(now),
             self.fabric.keeper.deadline(),
             self.client.deadline(),
             self.look_ups.deadline(),

@@ -10,7 +10,6 @@ use std::collections::BTreeSet;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
-use std::thread::JoinHandle;
 use std::time::Instant;
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
@@ -19,7 +18,8 @@ use rustix::io::Errno;
 use super::Socket;
 use crate::report::Reason;
 use crate::sys::sync::lock;
-use crate::sys::{Critical, PerProcess, PrivateFd, contained, private_fd, signals};
+use crate::sys::thread::Thread;
+use crate::sys::{Critical, PerProcess, PrivateFd, contained, private_fd};
 use crate::transport::bell::{Bell, Ringer, Ticket};
 
 /// The note that says only "read the inbox".
@@ -47,8 +47,7 @@ pub struct Service {
 
 struct Running {
     service: Arc<Service>,
-    /// Returns its thread id.
-    thread: JoinHandle<i32>,
+    thread: Thread<()>,
 }
 
 static RUNNING: PerProcess<Mutex<Option<Running>>> = PerProcess::new();
@@ -93,10 +92,7 @@ fn start() -> Option<Running> {
         _ringer: Ringer::open().ok()?,
     });
     let worker = worker::Worker::new(Arc::clone(&service)).ok()?;
-    let builder = std::thread::Builder::new()
-        .name("sdpx".into())
-        .stack_size(1 << 20);
-    let thread = signals::with_all_blocked(|| builder.spawn(move || worker.take_over())).ok()?;
+    let thread = Thread::spawn(move || worker.take_over()).ok()?;
     Some(Running { service, thread })
 }
 
@@ -123,23 +119,7 @@ impl Pause {
         };
         super::return_all(reason);
         service.post(|inbox| inbox.must_stop = true);
-        let id = thread.join().unwrap_or(0);
-        // A joined thread still counts against `unshare` until the kernel has released it.
-        // SAFETY: signal 0 only asks whether the thread exists.
-        while unsafe {
-            crate::sys::real::syscall(
-                libc::SYS_tgkill,
-                std::process::id().into(),
-                id.into(),
-                0,
-                0,
-                0,
-                0,
-            )
-        } == 0
-        {
-            rustix::thread::sched_yield();
-        }
+        thread.join();
         drop(service);
         private_fd::close_all();
     }

@@ -12,7 +12,13 @@ use super::worker::FIRST_FINDER;
 use crate::discovery::{self, Finder, Finding, Search, SearchId};
 use crate::report::{Reason, Transport};
 use crate::socket::Socket;
-use crate::sys::procfs;
+use crate::sys::procfs::{self, Sysctl};
+
+/// Each pipe is a mapping, and the program must not run out of those.
+fn most_pipes() -> usize {
+    static MAPPINGS: Sysctl = Sysctl::new("/proc/sys/vm/max_map_count");
+    MAPPINGS.get().unwrap_or(65_530) / 2
+}
 
 struct Station {
     transport: Transport,
@@ -93,13 +99,14 @@ impl Searches {
             station.due = Some(now);
         }
         if let Some((search, fd)) = wanted {
-            if may_be_held_elsewhere && procfs::is_held_elsewhere(fd) {
-                return self.deliver(
-                    socket,
-                    search.id,
-                    Finding::Failed(Reason::SharedByProcesses),
-                    now,
-                );
+            let obstacle = if self.active.len() + super::engaged_count() >= most_pipes() {
+                Some(Reason::Resources)
+            } else {
+                (may_be_held_elsewhere && procfs::is_held_elsewhere(fd))
+                    .then_some(Reason::SharedByProcesses)
+            };
+            if let Some(reason) = obstacle {
+                return self.deliver(socket, search.id, Finding::Failed(reason), now);
             }
             self.start(
                 Active {

@@ -54,7 +54,7 @@ impl Worker {
         Ok(Self { service, status })
     }
 
-    pub fn take_over(self) -> i32 {
+    pub fn take_over(self) {
         let critical = Critical::enter();
         let mut searches = Searches::new(Arc::clone(&self.service));
         while contained(|| self.turn(&mut searches)) != Some(false) {}
@@ -62,7 +62,6 @@ impl Worker {
         drop(self);
         // If this is the last thread, its end runs `exit`, whose hook must see the program's call.
         drop(critical);
-        rustix::thread::gettid().as_raw_nonzero().get()
     }
 
     /// Sleeps until there is work and does it. Says whether to go on.

@@ -2,22 +2,19 @@
 
 use std::time::{Duration, Instant};
 
-use sdpx_tests::{Command, Host, Lab, Meter, Transport, wait_until};
+use sdpx_tests::{Command, Lab, Meter, Transport, wait_until};
 
 use crate::rig::{
-    Client, HOUR, Rig, cut_path_to, echo, mend_path_to, queue_pairs, server_address, status_of,
-    usual,
+    Client, HOUR, Rig, cut_path_to, descriptors, echo, memory_kib, mend_path_to, queue_pairs,
+    server_address, status_of, usual,
 };
 
 fn lasting(command: Command) -> Command {
     usual(command).deadline(HOUR)
 }
 
-/// Page tables count too, since each stream's rings are mapped sparsely.
-fn memory_kib(host: &Host, pid: u32) -> u64 {
-    status_of(host, pid, "RssAnon") + status_of(host, pid, "VmPTE")
-}
-
+/// Returns the bytes that each idle stream holds. The times are printed for runs of two sizes to be
+/// compared.
 fn streams_share_one_link(count: u64) -> u64 {
     let mut rig = Rig::with(Lab::acquire(), lasting, lasting);
     rig.client.order("open 1");
@@ -29,7 +26,9 @@ fn streams_share_one_link(count: u64) -> u64 {
     println!("{count} streams upgraded in {:?}", start.elapsed());
 
     let meter = Meter::start(Transport::Rdma, &[&rig.lab.a, &rig.lab.b]);
+    let start = Instant::now();
     rig.client.order("ping 20");
+    println!("20 round trips on each took {:?}", start.elapsed());
     meter.assert_carried(count * 20 * 2 * 64, 0.9);
     assert_eq!(
         (rig.client.on_rdma(), queue_pairs(&rig.lab.a)),
@@ -43,6 +42,12 @@ fn streams_share_one_link(count: u64) -> u64 {
 #[test]
 fn a_hundred_streams_share_one_link() {
     streams_share_one_link(100);
+}
+
+#[test]
+#[ignore = "long: 1,000 streams"]
+fn a_thousand_streams_share_one_link_at_16_kib_each() {
+    assert!(streams_share_one_link(1000) <= 16 << 10);
 }
 
 #[test]
@@ -85,8 +90,6 @@ fn churn_and_faults_leak_nothing() {
         (rig.lab.a.clone(), rig.server.pid()),
         (rig.lab.b.clone(), rig.client.process.pid()),
     ];
-    let descriptors =
-        |(host, pid): &(Host, u32)| host.sh(&format!("ls /proc/{pid}/fd")).lines().count();
     let (start, mut first) = (Instant::now(), None);
     for round in (0..).take_while(|_| start.elapsed() < Duration::from_secs(600)) {
         rig.client.order("open 30");
@@ -106,7 +109,7 @@ fn churn_and_faults_leak_nothing() {
         });
         let held = ends
             .each_ref()
-            .map(|end| (descriptors(end), memory_kib(&end.0, end.1)));
+            .map(|end| (descriptors(&end.0, end.1), memory_kib(&end.0, end.1)));
         println!("round {round}: descriptors and KiB {held:?}");
         for (now, then) in held.into_iter().zip(*first.get_or_insert(held)) {
             assert!(

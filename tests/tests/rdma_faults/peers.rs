@@ -46,6 +46,38 @@ fn closing_is_bounded_while_the_server_is_stopped() {
     );
 }
 
+/// The client sets an option, and the server's host then falls silent. Returns the last answer.
+fn after_the_host_has_gone(option: &str, before: &[&str], after: &str) -> String {
+    let mut rig = Rig::upgraded();
+    rig.client.order(option);
+    before.iter().for_each(|order| _ = rig.client.order(order));
+    assert_eq!(rig.client.on_rdma(), 2);
+    rig.lab.a.sh("nft 'table inet fault { chain input { type filter hook input priority 0; iifname eth0 drop; }; chain output { type filter hook output priority 0; oifname eth0 meta l4proto tcp drop; }; }'");
+    let answer = rig.client.try_order(after);
+    rig.client.order("close");
+    wait_until("the link is gone", || queue_pairs(&rig.lab.b) == 0);
+    answer
+}
+
+#[test]
+fn keepalive_finds_that_an_idle_streams_host_has_gone() {
+    let answer = after_the_host_has_gone("keepalive 4", &[], "listen");
+    assert_eq!(answer, "error TimedOut");
+}
+
+#[test]
+fn the_user_timeout_ends_a_request_to_a_host_that_has_gone() {
+    let answer = after_the_host_has_gone("user-timeout 3", &[], "ping");
+    assert_eq!(answer, "error TimedOut");
+}
+
+#[test]
+#[ignore = "long: a busy variant of a quick test"]
+fn the_user_timeout_ends_a_flow_to_a_host_that_has_gone() {
+    let answer = after_the_host_has_gone("user-timeout 3", &["flow"], "stop");
+    assert_eq!(answer, "error TimedOut");
+}
+
 /// How often the threads of a process have gone to sleep.
 fn sleeps(host: &Host, pid: u32) -> String {
     host.sh(&format!("grep -h ^voluntary /proc/{pid}/task/*/status"))

@@ -160,3 +160,12 @@ pub fn status_of(host: &Host, pid: u32, field: &str) -> u64 {
     let text = host.sh(&format!("grep ^{field}: /proc/{pid}/status"));
     text.split_whitespace().nth(1).unwrap().parse().unwrap()
 }
+
+/// Page tables count too, since each stream's rings are mapped sparsely.
+pub fn memory_kib(host: &Host, pid: u32) -> u64 {
+    status_of(host, pid, "RssAnon") + status_of(host, pid, "VmPTE")
+}
+
+pub fn descriptors(host: &Host, pid: u32) -> usize {
+    host.sh(&format!("ls /proc/{pid}/fd")).lines().count()
+}

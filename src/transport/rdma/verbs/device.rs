@@ -64,11 +64,13 @@ unsafe fn index_of(device: *mut ibv_device) -> Option<u32> {
 }
 
 /// Does the slow part of opening a first device: loading libibverbs and its providers.
-pub fn load_library() -> Result<(), Reason> {
-    match LIBRARY.get() {
-        Some(_) => Ok(()),
-        None => with_devices(|_| ()),
-    }
+/// [`Device::open`] reports a failure.
+pub fn load_library() {
+    let _ = with_devices(|_| ());
+}
+
+pub fn is_library_loaded() -> bool {
+    LIBRARY.get().is_some()
 }
 
 /// An open adapter. While one exists, the kernel may be unable to remove the device.

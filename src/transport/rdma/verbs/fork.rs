@@ -38,14 +38,14 @@ impl Drop for Count {
     }
 }
 
-/// Gives such calls a moment to end. Waiting for certain could deadlock with the allocator's or the
-/// loader's locks, which the forking thread may hold.
+/// Gives such calls 3 s to end. Waiting for certain could deadlock with the loader's lock,
+/// which the forking thread may hold.
 pub fn before_fork() {
     const MILLISECOND: rustix::thread::Timespec = rustix::thread::Timespec {
         tv_sec: 0,
         tv_nsec: 1_000_000,
     };
-    for _ in (0..500).take_while(|_| CALLS.load(SeqCst) != 0) {
+    for _ in (0..3000).take_while(|_| CALLS.load(SeqCst) != 0) {
         let _ = rustix::thread::nanosleep(&MILLISECOND);
     }
 }

@@ -10,7 +10,7 @@ pub mod simulated;
 use std::ops::Range;
 use std::os::fd::RawFd;
 
-pub use device::{Device, load_library};
+pub use device::{Device, is_library_loaded, load_library};
 pub use fork::{after_fork_in_child, before_fork};
 pub use queue::{Queue, RemoteRing};
 

@@ -231,7 +231,7 @@ pub fn fill(fd: Fd) -> usize {
     loop {
         match send(fd, &pattern_at(sent, 1 << 16), MSG_DONTWAIT) {
             // Longer than sdpx waits before it offers TCP's buffers in place of its own.
-            Err(Errno(EAGAIN)) if poll(&[(fd, OUT)], 600).unwrap().0 == 0 => {
+            Err(Errno(EAGAIN)) if poll(&[(fd, OUT)], 1500).unwrap().0 == 0 => {
                 if send(fd, &pattern_at(sent, 1), MSG_DONTWAIT).is_err() {
                     return sent;
                 }

@@ -7,6 +7,8 @@
 //! - `stop`: ends the flow, and answers with its bytes and its longest stall in milliseconds.
 //! - `progress`: answers with the bytes that have come back so far.
 //! - `count`: answers with the number of directions on TCP, on shared memory and on RDMA.
+//! - `keepalive N`, `user-timeout N`: sets that option on every stream, to give up after N seconds.
+//! - `listen`: waits for a byte on the first stream.
 //! - `close`: closes every stream.
 //!
 //! An order that fails is answered with `error` and the kind. A wrong byte ends the program.
@@ -18,6 +20,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, LazyLock, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
+
+use rustix::net::sockopt;
 
 const SOL_SDPX: i32 = 0x5344;
 const RDMA: usize = 2;
@@ -77,6 +81,16 @@ fn ping(streams: &[Arc<Stream>]) -> io::Result<()> {
         .try_for_each(|stream| stream.expect(&mut [0; PING]))
 }
 
+fn give_up_after(socket: &TcpStream, by_keepalive: bool, time: Duration) -> rustix::io::Result<()> {
+    if !by_keepalive {
+        return sockopt::set_tcp_user_timeout(socket, time.as_millis() as u32);
+    }
+    sockopt::set_tcp_keepidle(socket, time / 2)?;
+    sockopt::set_tcp_keepintvl(socket, time / 2)?;
+    sockopt::set_tcp_keepcnt(socket, 1)?;
+    sockopt::set_socket_keepalive(socket, true)
+}
+
 struct Flow {
     is_stopped: Arc<AtomicBool>,
     start: u64,
@@ -116,10 +130,9 @@ impl Flow {
     fn stop(self, stream: &Stream) -> io::Result<String> {
         self.is_stopped.store(true, SeqCst);
         let (written, read) = (self.writer.join().unwrap(), self.reader.join().unwrap());
-        // Only one of the two hears of a reset; the other then sees an end of file or a broken pipe.
-        let is_reset = |error: &io::Error| error.kind() == io::ErrorKind::ConnectionReset;
+        // Only one of the two hears the cause; the other then sees an end of file or a broken pipe.
         let stall = match written {
-            Err(error) if is_reset(&error) => Err(error),
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error),
             written => read.and_then(|stall| written.map(|()| stall)),
         }?;
         Ok(format!(
@@ -170,6 +183,13 @@ impl Client {
                 directions.for_each(|transport| counts[transport] += 1);
                 return Ok(counts.map(|count| count.to_string()).join(" "));
             }
+            "keepalive" | "user-timeout" => {
+                let time = Duration::from_secs(count as u64);
+                for stream in &self.streams {
+                    give_up_after(&stream.socket, order == "keepalive", time)?;
+                }
+            }
+            "listen" => self.streams[0].expect(&mut [0])?,
             "close" => self.streams.clear(),
             _ => return Err(io::ErrorKind::InvalidInput.into()),
         }

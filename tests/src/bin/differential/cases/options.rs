@@ -6,9 +6,10 @@ use super::prelude::*;
 
 cases! {
     StaysFast: identity, common_server_options, nonblocking_by_fcntl, nonblocking_by_ioctl,
-        nonblocking_is_shared_by_duplicates, bytes_waiting, bytes_unsent, cork, receive_timeout,
+        nonblocking_is_shared_by_duplicates, bytes_waiting, unread_hint, bytes_unsent, cork, receive_timeout,
         receive_timeout_keeps_partial, bad_options;
-    MayReturn: send_timeout, low_water_mark, low_water_mark_with_bytes_waiting, small_buffers,
+    MayReturn: send_timeout, low_water_mark, unread_hint_at_the_end,
+        low_water_mark_with_bytes_waiting, small_buffers,
         unsent_low_water_mark, signal_driven_io, peek_offset, upper_layer_protocol;
     OwnStreams: inherited_from_listener, flags_at_creation, buffers_set_before_connect,
         connection_refused, ipv4_client_of_dual_stack_listener, bound_client, fast_open,
@@ -127,6 +128,33 @@ fn bytes_waiting(a: Fd, b: Fd) {
         ioctl(a, FIONREAD, -1)
     );
     see!(read(b, 9999), ioctl(b, FIONREAD, -1));
+}
+
+/// gRPC asks for it on every connection.
+fn unread_hint(a: Fd, b: Fd) {
+    see!(setsockopt(b, SOL_TCP, libc::TCP_INQ, 1));
+    deliver(a, b, &pattern(3000));
+    see!(
+        recvmsg(b, &[1000], 0),
+        recvmsg(b, &[5], MSG_PEEK),
+        recvmmsg(b, &[5], 0),
+        recvmsg(b, &[9999], 0),
+        setsockopt(b, SOL_TCP, libc::TCP_INQ, 0)
+    );
+    deliver(a, b, b"tail");
+    see!(recvmsg(b, &[9], 0));
+}
+
+fn unread_hint_at_the_end(a: Fd, b: Fd) {
+    see!(setsockopt(b, SOL_TCP, libc::TCP_INQ, 1));
+    deliver(a, b, b"abc");
+    see!(shutdown(a, libc::SHUT_WR));
+    await_events(b, RDHUP);
+    see!(
+        recvmsg(b, &[1], 0),
+        recvmsg(b, &[9], 0),
+        recvmsg(b, &[9], 0)
+    );
 }
 
 /// Programs wait for SIOCOUTQ to reach zero, which it does without the peer reading.

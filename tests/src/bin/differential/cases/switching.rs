@@ -7,7 +7,8 @@ cases! {
     MayReturn: return_by_the_writer, return_by_the_reader, return_by_both,
         return_under_blocked_calls, return_shows_no_event, return_with_much_unread,
         upgrade_after_a_return;
-    OwnStreams: busy_stream_upgrades, one_way_stream_upgrades, upgrade_with_bytes_in_flight,
+    OwnStreams: busy_stream_upgrades, one_way_stream_upgrades, download_upgrades,
+        upgrade_with_bytes_in_flight,
         upgrade_under_blocked_calls, close_during_an_upgrade, late_accept, upgrade_inside_one_send,
         upgrade_inside_one_sendfile, signal_ends_a_long_send,
         server_speaks_first_after_a_late_accept;
@@ -155,6 +156,26 @@ fn one_way_stream_upgrades() {
         send_all(fd, &pattern_at(sent, 8192));
         sent += 8192;
         on_kernel_tcp() || written_to_tcp(fd) == before
+    });
+    close(fd).unwrap();
+    child.join();
+}
+
+/// As Apache serves one: the request is there at once, so the only waits are for room.
+fn download_upgrades() {
+    let (fd, child) = connected_to_child(|fd| {
+        send_all(fd, b"GET");
+        let (bytes, end) = recv_to_end(fd);
+        see!(is_pattern(&bytes), end);
+    });
+    see!(recv_exactly(fd, 3), ioctl(fd, libc::FIONBIO, 1));
+    let mut sent = 0;
+    until("a write leaves TCP", || {
+        poll(&[(fd, OUT)], -1).unwrap();
+        let before = written_to_tcp(fd);
+        let length = write(fd, &pattern_at(sent, 8192)).unwrap_or(0);
+        sent += length;
+        on_kernel_tcp() || (length > 0 && written_to_tcp(fd) == before)
     });
     close(fd).unwrap();
     child.join();

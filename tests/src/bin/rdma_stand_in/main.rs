@@ -2,6 +2,8 @@
 //!
 //! It prints each finding. Given a pipe, it asks for the stream's bytes and prints how many came.
 
+mod requests;
+
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
@@ -28,6 +30,12 @@ struct Arguments {
     received: String,
     #[arg(long, default_value_t = 120)]
     seconds: u64,
+    /// Make this many rounds of requests that lead nowhere, instead of a search.
+    #[arg(long)]
+    flood: Option<u32>,
+    /// Look the client up in another version of the protocol, instead of a search.
+    #[arg(long)]
+    another_version: bool,
 }
 
 fn sample(text: &str) -> Sample {
@@ -38,6 +46,15 @@ fn sample(text: &str) -> Sample {
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let arguments = Arguments::parse();
+    let endpoints = Endpoints {
+        local: arguments.local,
+        peer: arguments.peer,
+    };
+    if let Some(rounds) = arguments.flood {
+        return requests::flood(endpoints, rounds);
+    } else if arguments.another_version {
+        return requests::speak_another_version(endpoints);
+    }
     let end = Instant::now() + Duration::from_secs(arguments.seconds);
     let search = Search {
         id: SearchId(1),
@@ -46,10 +63,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         } else {
             Role::Client
         },
-        endpoints: Endpoints {
-            local: arguments.local,
-            peer: arguments.peer,
-        },
+        endpoints,
         sent: sample(&arguments.sent),
         received: sample(&arguments.received),
         deadline: end,
