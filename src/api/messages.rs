@@ -127,6 +127,12 @@ pub unsafe fn receive(
     if message.is_null() {
         return own();
     }
+    if SOCKETS
+        .get(fd)
+        .is_some_and(|socket| socket.wants_timestamps())
+    {
+        leave_to_kernel(fd, Reason::KernelOnlyCall("recvmsg with timestamps"));
+    }
     // SAFETY: the caller's promise covers the message and all that it points to.
     unsafe {
         let (result, is_kernels) = receive_and_tell(

@@ -44,6 +44,7 @@ fn is_harmless(level: c_int, name: c_int, value: Option<c_int>) -> bool {
             SOL_SOCKET,
             SO_PRIORITY | SO_MARK | SO_DONTROUTE | SO_BINDTODEVICE | SO_BUSY_POLL | SO_INCOMING_CPU,
         )
+        | (SOL_SOCKET, SO_TIMESTAMP | SO_TIMESTAMPNS)
         | (SOL_SOCKET, SO_ZEROCOPY | SO_ATTACH_REUSEPORT_CBPF | SO_ATTACH_REUSEPORT_EBPF)
         | (
             SOL_TCP,
@@ -129,7 +130,12 @@ pub unsafe fn set(
         _ if is_harmless(level, name, number) => socket
             .between_steps(|| real::checked(own))
             .inspect(|_| match (level, name) {
-                (libc::SOL_SOCKET, _) | (libc::SOL_TCP, libc::TCP_INQ) => socket.reread_options(),
+                (libc::SOL_SOCKET, libc::SO_TIMESTAMP | libc::SO_TIMESTAMPNS)
+                | (libc::SOL_TCP, libc::TCP_INQ) => {
+                    // SAFETY: the kernel has just taken the descriptor.
+                    socket.read_ancillary_options(unsafe { BorrowedFd::borrow_raw(fd) });
+                }
+                (libc::SOL_SOCKET, _) => socket.reread_options(),
                 (libc::SOL_TCP, libc::TCP_DEFER_ACCEPT) => accept_at_once(fd, socket),
                 _ => {}
             }),

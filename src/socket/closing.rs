@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::control::Control;
 use super::returning::{HANDOVER_PATIENCE, wait_until};
 use super::table::{self, POOL};
-use super::{Direction, Kind, Socket, replay, service};
+use super::{Direction, Kind, Session, Socket, replay, service};
 use crate::report::{Reason, Transport};
 use crate::stream::{ReadFrom, STOP_PATIENCE, Stream};
 use crate::sys::sync::lock;
@@ -137,9 +137,9 @@ impl Control {
 /// kernel first. The caller has paused the service.
 pub fn part_from_all(is_exit: bool) {
     let sockets = POOL.all();
-    let grace_until = Instant::now() + Socket::LONGEST_GRACE;
+    let now = Instant::now();
     for socket in &sockets {
-        socket.let_peer_drain(grace_until);
+        socket.let_peer_drain(now, |_| false);
     }
     for &socket in &sockets {
         socket.update(|control| {
@@ -165,32 +165,27 @@ pub fn part_from_all(is_exit: bool) {
 }
 
 impl Socket {
-    const LONGEST_GRACE: Duration = Duration::from_millis(250);
-    /// Other streams wait behind a non-blocking socket's call.
-    const EVENT_LOOP_GRACE: Duration = Duration::from_millis(1);
-
-    fn let_peer_drain_briefly(&self) {
-        if let Some(session) = self.session() {
-            let grace = if session.is_nonblocking() {
-                Self::EVENT_LOOP_GRACE
-            } else {
-                Self::LONGEST_GRACE
-            };
-            self.let_peer_drain(Instant::now() + grace);
-        }
-    }
-
-    /// Gives a peer that is reading a moment to empty the ring, which is quicker than a replay.
-    fn let_peer_drain(&self, until: Instant) {
+    /// Gives a peer that is reading a moment from `since` to empty the ring, which is quicker than
+    /// a replay.
+    fn let_peer_drain(&self, since: Instant, is_in_event_loop: impl FnOnce(&Session) -> bool) {
         let Some(session) = self.session() else {
             return;
         };
-        let least = if lock(&self.control).courtship.is_eager {
-            1
-        } else {
-            16 << 10
+        let is_eager = self.is_eager();
+        let (least, stall) = (
+            if is_eager { 1 } else { 16 << 10 },
+            if session.is_on_rdma() { 50 } else { 5 },
+        );
+        let grace = match (is_in_event_loop(&session), is_eager) {
+            // Other streams wait behind the call.
+            (true, _) => 1,
+            (false, true) => 250,
+            (false, false) => 2 * stall,
         };
-        let stall = Duration::from_millis(if session.is_on_rdma() { 50 } else { 5 });
+        let (until, stall) = (
+            since + Duration::from_millis(grace),
+            Duration::from_millis(stall),
+        );
         let end = session.end();
         let is_drained = || {
             end.published().wrapping_sub(end.acknowledged()) < least
@@ -214,7 +209,7 @@ impl Socket {
         }
         if writes {
             self.claim(Direction::Out);
-            self.let_peer_drain_briefly();
+            self.let_peer_drain(Instant::now(), Session::is_nonblocking);
         }
         let is_deferred = self.update(|control| {
             control.note_transport();
@@ -303,7 +298,7 @@ impl Socket {
     }
 
     fn close_last(&'static self, fd: RawFd) {
-        self.let_peer_drain_briefly();
+        self.let_peer_drain(Instant::now(), Session::is_nonblocking);
         let is_handed_off = self.update(|control| {
             control.begin_closing(self);
             let (now, before) = (Instant::now(), control.fd());

@@ -31,6 +31,8 @@ const PAUSE_AFTER_STALL: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(16);
 /// A writer this far into a stream is held back once its peer has shown itself.
 const BULK: u64 = 256 << 10;
+/// A download has written this many bytes for each one read.
+const DOWNLOAD_RATIO: u64 = 64;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Stage {
@@ -175,14 +177,16 @@ impl Control {
         };
         self.kind = Kind::Stream(Some(role), policy);
         let is_nonblocking = tcp::is_nonblocking(fd);
-        let has_read = socket.tcp_bytes[Direction::In].load(Relaxed) > 0;
         // A download can leave TCP though its request was read without a wait.
-        let is_seen_to_wait =
-            socket.are_waits_ours() || socket.waits_seen[Direction::Out].load(Relaxed);
+        let is_download = positions.is_some_and(|at| at.written / DOWNLOAD_RATIO >= at.consumed);
         if policy == Policy::Tcp {
             self.leave(None);
             return None;
-        } else if !self.courtship.is_eager && is_nonblocking && has_read && !is_seen_to_wait {
+        } else if !self.courtship.is_eager
+            && is_nonblocking
+            && !is_download
+            && !socket.are_waits_ours()
+        {
             self.give_up(socket, Reason::WaitsPastLibc, now);
             return None;
         }
@@ -273,6 +277,17 @@ impl Control {
                         ..hold
                     });
                 self.engage(socket, service, pipe, true, hold);
+            }
+            // The peer's first write is waiting, and whoever passed the socket is about to close it.
+            Finding::Failed(Reason::SharedByProcesses)
+                if (self
+                    .engagement
+                    .as_ref()
+                    .and_then(|engagement| engagement.hold))
+                .is_some() =>
+            {
+                self.courtship.stage = Stage::Wanted;
+                service.schedule(socket, now + FIRST_PAUSE);
             }
             Finding::Failed(reason) => self.give_up(socket, reason, now),
         }
@@ -442,6 +457,14 @@ impl Socket {
             Ok(_) => {}
             Err(reason) => control.give_up(self, reason, now),
         });
+    }
+
+    /// A write is about to fail with `EAGAIN` for want of room in a pipe. A wait past libc would
+    /// never hear of that room, so the kernel is made to end it at once.
+    pub fn wake_unseen_writers(&self, fd: BorrowedFd) {
+        if self.waits_seen.0.iter().all(|seen| !seen.load(Relaxed)) {
+            self.between_steps(|| tcp::announce_room(fd));
+        }
     }
 
     pub(super) fn are_waits_ours(&self) -> bool {

@@ -30,6 +30,8 @@ pub(super) struct Cell {
     is_recalled: AtomicBool,
     /// No holder may ever take the socket off TCP again.
     is_pinned: AtomicBool,
+    /// How often the socket has gone to a new program since a holder last found itself alone.
+    loans: AtomicU32,
     /// Some holder has had a pipe to the peer.
     pub has_met_peer: AtomicBool,
     /// The directions that the owner's session may switch.
@@ -42,7 +44,21 @@ pub(super) struct Cell {
 impl Cell {
     /// Whether the owner must return the socket.
     pub fn is_recalled(&self) -> bool {
-        self.is_recalled.load(SeqCst) || self.is_pinned()
+        self.is_recalled.load(SeqCst) || self.is_pinned() || self.loans() != 0
+    }
+
+    /// A new program, which knows nothing of the cell, is about to hold the socket.
+    pub fn lend(&self) {
+        self.loans.fetch_add(1, SeqCst);
+    }
+
+    pub fn loans(&self) -> u32 {
+        self.loans.load(SeqCst)
+    }
+
+    /// No other process held the socket at some time after it had had that many loans.
+    pub fn end_loans(&self, loans: u32) {
+        let _ = self.loans.compare_exchange(loans, 0, SeqCst, SeqCst);
     }
 
     pub fn is_pinned(&self) -> bool {

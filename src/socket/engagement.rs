@@ -207,9 +207,10 @@ impl Control {
     ) {
         let now = Instant::now();
         let session = self.fd().map(|fd| (fd, Arc::new(Session::new(pipe, fd))));
-        let (Some((fd, session)), Kind::Stream(Some(role), _)) = (session, self.kind) else {
+        let (Some((fd, session)), Kind::Stream(role, _)) = (session, self.kind) else {
             return;
         };
+        socket.read_ancillary_options(fd);
         let ticket = service.ticket(socket);
         let replaced = self.engagement.take();
         let may_switch = socket
@@ -225,7 +226,10 @@ impl Control {
         session.end().subscribe(ticket);
         let marks = match &session.pipe {
             Pipe::Shared(_) => None,
-            Pipe::Mirrored { key, .. } => Some(Marks::new(key, role, sys::random())),
+            Pipe::Mirrored { key, .. } => {
+                let role = role.expect("a search settles the role");
+                Some(Marks::new(key, role, sys::random()))
+            }
         };
         let mut engagement = Engagement {
             session: Arc::clone(&session),

@@ -4,6 +4,7 @@
 //! while it has a [`Session`]. Locks are taken in this order: an epoll set, the control, then one
 //! of the session, the writer and the reader.
 
+mod ancillary;
 mod closing;
 mod control;
 mod courtship;
@@ -93,6 +94,7 @@ pub struct Socket {
     life: AtomicU32,
     engaged: AtomicBool,
     custody: custody::Custody,
+    ancillary: ancillary::Ancillary,
     /// The socket came from another process before its first byte, and is to be eager here.
     owes_eager_search: AtomicBool,
     /// The program has waited for the socket in `poll`, `select` or `epoll`.

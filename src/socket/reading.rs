@@ -1,9 +1,8 @@
 //! The program's reads from an engaged socket.
 
 use std::ffi::c_int;
-use std::os::fd::{BorrowedFd, RawFd};
+use std::os::fd::RawFd;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use rustix::io::Errno;
@@ -156,22 +155,6 @@ impl Socket {
     pub fn has_ring_input(&self) -> bool {
         self.session()
             .is_some_and(|session| session.end().arrived() != session.end().consumed())
-    }
-
-    /// What `recvmsg` tells a program that has set `TCP_INQ`. The stream's end counts as a byte.
-    pub fn unread_hint(&'static self, fd: BorrowedFd) -> Option<usize> {
-        match self.session() {
-            Some(session) if !session.hints_at_unread.load(Relaxed) => return None,
-            Some(session) if session.is_reading_ring() && session.is_reading_steadily() => {
-                let end = session.end();
-                return Some(end.arrived().saturating_sub(end.consumed()) as usize);
-            }
-            None if !tcp::hints_at_unread(fd) => return None,
-            _ => {}
-        }
-        let in_kernel = || Some(rustix::io::ioctl_fionread(fd).ok()? as usize);
-        let has_ended = tcp::events(fd) & libc::POLLRDHUP != 0;
-        Some(self.unread().or_else(in_kernel)? + usize::from(has_ended))
     }
 
     /// `FIONREAD`, or `None` where the kernel knows.

@@ -146,7 +146,8 @@ impl Socket {
         if !matches!(self.kind(), Kind::Stream(..) | Kind::Unconnected) {
             return;
         }
-        self.keep_on_tcp_everywhere();
+        self.custody.cell().into_iter().for_each(|cell| cell.lend());
+        self.recall();
         self.update(Control::hand_over);
     }
 
@@ -160,7 +161,7 @@ impl Socket {
         }
         drop(control);
         if let Some(cell) = self.custody.cell() {
-            cell.pin();
+            cell.lend();
             cell.recall();
         }
         if !wait_until(HANDOVER_PATIENCE, || !self.is_engaged()) {

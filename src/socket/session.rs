@@ -86,8 +86,6 @@ pub struct Session {
     pub(super) output_edges: AtomicU32,
     taken_slots: AtomicU8,
     nonblocking: AtomicBool,
-    /// `TCP_INQ`.
-    pub(super) hints_at_unread: AtomicBool,
     /// This end has written since its reader last asked.
     has_answered: AtomicBool,
     pub timeouts: Both<Timeout>,
@@ -104,7 +102,6 @@ impl Session {
             output_edges: AtomicU32::new(0),
             taken_slots: AtomicU8::new(0),
             nonblocking: AtomicBool::new(false),
-            hints_at_unread: AtomicBool::new(false),
             has_answered: AtomicBool::new(false),
             timeouts: Both::default(),
         };
@@ -114,8 +111,7 @@ impl Session {
 
     pub(super) fn read_options(&self, socket: BorrowedFd) {
         self.nonblocking.store(tcp::is_nonblocking(socket), Relaxed);
-        self.hints_at_unread
-            .store(tcp::hints_at_unread(socket), Relaxed);
+
         for direction in Direction::BOTH {
             let micros = direction.timeout(socket).map_or(0, |timeout| {
                 timeout.as_micros().try_into().unwrap_or(u64::MAX)
@@ -184,6 +180,11 @@ impl Session {
         if changed != 0 {
             self.announce();
         }
+    }
+
+    /// TCP's next bytes may be a frame, which is no input of the program's.
+    pub(super) fn hide_tcp_input(&self) {
+        self.show(View(self.view().0 & !View::READS_TCP), false);
     }
 
     pub(super) fn finish(&self) {
@@ -262,6 +263,11 @@ impl Session {
         if from_kernel & (wanted | ALWAYS_REPORTED) != 0 {
             if look.kernel.is_none_or(|(seen, _)| seen != changes) {
                 look.kernel = Some((changes, tcp::events(socket)));
+                // The answer may be about a frame that the view of a moment ago did not expect.
+                if self.view() != view {
+                    *look = Look::default();
+                    return self.events(socket, wanted, look);
+                }
             }
             events |= look.kernel.map_or(0, |(_, answer)| answer) & (from_kernel | ALWAYS_REPORTED);
         }

@@ -37,6 +37,7 @@ pub fn add(fd: RawFd, kind: Kind, is_explicit: bool) -> Option<&'static Socket> 
     socket.empty_reads.store(0, Relaxed);
     socket.taken_error.store(0, Relaxed);
     socket.custody.reset();
+    socket.ancillary.reset();
     socket.owes_eager_search.store(false, Relaxed);
     lock(&socket.control).begin(fd, kind, is_explicit);
     if SOCKETS.insert(fd, socket) {

@@ -97,6 +97,10 @@ impl Io for Wiring<'_> {
     }
 
     fn publish(&mut self, status: Status) {
+        if status.drained && self.session.is_on_rdma() && status.stopped_at.is_none() {
+            // Before the peer can answer with its TOKEN.
+            self.session.hide_tcp_input();
+        }
         self.session.end().publish_status(status);
         self.session
             .pipe

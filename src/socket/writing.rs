@@ -127,7 +127,7 @@ impl Writer {
     }
 
     #[inline]
-    fn write(&mut self, source: &mut Source) -> Result<usize, Errno> {
+    fn write(&mut self, source: &mut Source, stamp: u64) -> Result<usize, Errno> {
         let mut written = 0;
         self.session.note_write();
         while source.remaining() > 0 {
@@ -143,6 +143,7 @@ impl Writer {
                 Err(error) if written == 0 => return Err(error),
                 Err(_) => break,
             }
+            self.producer.stamp(stamp);
             self.producer.publish();
             self.session.pipe.with_carrier(|carrier| carrier.wrote());
         }
@@ -179,7 +180,7 @@ impl Socket {
         else {
             return Ok(0);
         };
-        let written = writer.write(source);
+        let written = writer.write(source, critical.next_stamp());
         // Read after publishing: a peer that has stopped either saw our bytes or is seen here, so
         // they are replayed before the call returns.
         let is_stale = writer.session.is_stale();

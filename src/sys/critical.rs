@@ -24,6 +24,7 @@ pub(super) struct ThreadState {
     pub is_in_handler: Cell<bool>,
     /// Made when a lock first favours this thread.
     pub mark: Cell<Option<&'static Mark>>,
+    stamps: Cell<u64>,
     /// Null, or the first entry of a `ppoll` that has no time-out to zero.
     pub spoilable: Cell<*mut libc::pollfd>,
     /// The next sleep's time-out. Putting off a signal zeroes it, so that no sleep can start late.
@@ -39,6 +40,7 @@ thread_local! {
             interrupts: Cell::new(false),
             is_in_handler: Cell::new(false),
             mark: Cell::new(None),
+            stamps: Cell::new(0),
             spoilable: Cell::new(std::ptr::null_mut()),
             timeout: UnsafeCell::new(libc::timespec { tv_sec: 0, tv_nsec: 0 }),
         }
@@ -82,6 +84,13 @@ impl Critical {
     pub fn signalled(&self) -> bool {
         compiler_fence(Ordering::SeqCst);
         self.state.deferred.get() != 0
+    }
+
+    /// Higher than any that this thread has had.
+    #[inline]
+    pub fn next_stamp(&self) -> u64 {
+        self.state.stamps.update(|last| last + 1);
+        self.state.stamps.get()
     }
 
     /// Whether the waiting handlers let a call without a time-out go on afterwards.

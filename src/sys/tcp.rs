@@ -58,10 +58,6 @@ pub fn is_nonblocking(fd: BorrowedFd) -> bool {
     rustix::fs::fcntl_getfl(fd).is_ok_and(|flags| flags.contains(rustix::fs::OFlags::NONBLOCK))
 }
 
-pub fn hints_at_unread(fd: BorrowedFd) -> bool {
-    option::<c_int>(fd, libc::SOL_TCP, libc::TCP_INQ) == Ok(1)
-}
-
 /// An option's value; what the kernel does not fill is zero.
 pub fn option<T: FromBytes + IntoBytes>(
     fd: BorrowedFd,
@@ -225,6 +221,13 @@ pub fn events(fd: BorrowedFd) -> i16 {
     let mut asked = [PollFd::from_borrowed_fd(fd, PollFlags::all())];
     let _ = rustix::io::retry_on_intr(|| poll(&mut asked, Some(&Timespec::default())));
     asked[0].revents().bits() as i16
+}
+
+/// Wakes whoever waits for room, as setting this option does even if its value stays.
+pub fn announce_room(fd: BorrowedFd) {
+    if let Ok(mark) = option::<c_int>(fd, libc::SOL_TCP, libc::TCP_NOTSENT_LOWAT) {
+        let _ = set_option(fd, libc::SOL_TCP, libc::TCP_NOTSENT_LOWAT, mark);
+    }
 }
 
 /// Resets the connection for the peer and for every holder of the socket.

@@ -46,7 +46,8 @@ pub(super) struct Ring {
     base: AtomicU64,
     /// The producer's end's tail in the other ring, which saves that ring's producer a cache miss.
     ack: AtomicU64,
-    _align_data: u64,
+    /// Rises with the writing thread's writes to any ring. Only a hint.
+    stamp: AtomicU64,
     data: UnsafeCell<[u8; CAPACITY]>,
 }
 
@@ -75,6 +76,11 @@ impl Ring {
     #[inline]
     pub fn tail(&self) -> u64 {
         self.consumed.tail.load(Acquire) & !FROZEN
+    }
+
+    #[inline]
+    pub fn stamp(&self) -> u64 {
+        self.stamp.load(Relaxed)
     }
 
     /// Whether a read would find bytes, or find that the ring is frozen.
@@ -285,6 +291,12 @@ impl Producer {
                     .copy_to_nonoverlapping(second, second_length);
             }
         }
+    }
+
+    /// Lets a reader of several rings put their latest writes in order.
+    #[inline]
+    pub fn stamp(&self, stamp: u64) {
+        self.end.outgoing().stamp.store(stamp, Relaxed);
     }
 
     /// Shows the consumer what was put, and wakes it.

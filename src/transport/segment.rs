@@ -202,6 +202,11 @@ impl End {
         self.incoming().head()
     }
 
+    #[inline]
+    pub fn incoming_stamp(&self) -> u64 {
+        self.incoming().stamp()
+    }
+
     /// The most bytes that the far side lets its ring hold.
     #[inline]
     pub fn incoming_window(&self) -> u32 {

@@ -66,6 +66,9 @@ impl<'a> Call<'a> {
     #[inline]
     pub fn wait(&mut self, session: &Session) -> Result<(), Errno> {
         if self.flags & MSG_DONTWAIT != 0 || session.is_nonblocking() {
+            if self.direction == Direction::Out {
+                self.socket.wake_unseen_writers(self.borrow_fd());
+            }
             return Err(Errno::AGAIN);
         }
         let (fd, events, mut look) = (self.borrow_fd(), self.events(), Look::default());

@@ -20,6 +20,16 @@ fn most_pipes() -> usize {
     MAPPINGS.get().unwrap_or(65_530) / 2
 }
 
+/// Asks `/proc`, if this process or another holder has given the socket to a new program.
+fn is_held_elsewhere(socket: &Socket, fd: BorrowedFd, was_handed_over: bool) -> bool {
+    let loans = socket.custody.cell().map_or(0, |cell| cell.loans());
+    if (was_handed_over || loans != 0) && procfs::is_held_elsewhere(fd) {
+        return true;
+    }
+    socket.custody.cell().inspect(|cell| cell.end_loans(loans));
+    false
+}
+
 struct Station {
     transport: Transport,
     finder: Option<Box<dyn Finder>>,
@@ -102,7 +112,7 @@ impl Searches {
             let obstacle = if self.active.len() + super::engaged_count() >= most_pipes() {
                 Some(Reason::Resources)
             } else {
-                (may_be_held_elsewhere && procfs::is_held_elsewhere(fd))
+                is_held_elsewhere(socket, fd, may_be_held_elsewhere)
                     .then_some(Reason::SharedByProcesses)
             };
             if let Some(reason) = obstacle {

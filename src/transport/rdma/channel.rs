@@ -264,7 +264,7 @@ impl Channel {
     }
 
     #[inline]
-    pub fn apply(&mut self, address: Address, body: Body) -> Result<(), Failure> {
+    pub fn apply(&mut self, address: Address, body: Body, stamp: u64) -> Result<(), Failure> {
         self.acknowledge(address.consumed)?;
         let step = 1 << address.window_log.clamp(2, 20) >> 2;
         if step < std::mem::replace(&mut self.report_step, step) {
@@ -279,6 +279,7 @@ impl Channel {
                     ));
                 }
                 self.to_program.put(bytes);
+                self.to_program.stamp(stamp);
                 self.to_program.publish();
             }
             Body::Status(status) => self.apply_status(status)?,

@@ -66,6 +66,8 @@ pub struct Multiplexer<Q> {
     armed: Option<Notify>,
     /// Counts statuses and control messages, in either direction.
     conversation: u64,
+    /// Counts the frames for channels.
+    frames: u64,
 }
 
 impl<Q: QueuePair> Multiplexer<Q> {
@@ -82,6 +84,7 @@ impl<Q: QueuePair> Multiplexer<Q> {
             burst: Burst::default(),
             armed: None,
             conversation: 0,
+            frames: 0,
         }
     }
 
@@ -326,7 +329,8 @@ impl<Q: QueuePair> Multiplexer<Q> {
                         self.inbox.push(message.to_vec());
                     }
                 } else if let Some(channel) = self.table.get(address.channel) {
-                    channel.apply(address, body)?;
+                    self.frames += 1;
+                    channel.apply(address, body, self.frames)?;
                     if !replace(&mut channel.listed.untrimmed, true) {
                         self.untrimmed.push(address.channel);
                     }

@@ -29,6 +29,8 @@ pub struct Ledger {
     pub hot: Vec<usize>,
     /// Where in `hot` the next scan starts, so that a small buffer starves nobody.
     pub cursor: usize,
+    /// Room for a scan to sort its events.
+    pub ready: Vec<(u64, epoll_event)>,
     pub bell: Option<Bell>,
     pub sleeps: u32,
     /// The kernel's events filled the last buffer.

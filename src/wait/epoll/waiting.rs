@@ -99,23 +99,30 @@ impl Ledger {
         self.bell = Some(bell);
     }
 
+    /// Reports input in the order in which one thread wrote it, as the kernel does.
     #[inline]
     fn scan(&mut self, harvest: &mut Harvest) {
+        let room = harvest.events.len() - harvest.count;
         let (earlier, later) = self.hot.split_at(self.cursor.min(self.hot.len()));
         for (seen, &key) in later.iter().chain(earlier).enumerate() {
-            if harvest.is_full() {
+            if self.ready.len() == room {
                 self.cursor = (earlier.len() + seen) % self.hot.len();
-                return;
+                break;
             }
             let entry = &mut self.entries[key];
-            let events = entry.events(Purpose::Report);
+            let events = u32::from(entry.events(Purpose::Report) as u16);
             if events != 0 {
-                harvest.events[harvest.count].write(epoll_event {
-                    events: u32::from(events as u16),
-                    u64: entry.event.u64,
-                });
-                harvest.count += 1;
+                let stamp = entry
+                    .managed()
+                    .map_or(0, |it| it.session.end().incoming_stamp());
+                let u64 = entry.event.u64;
+                self.ready.push((stamp, epoll_event { events, u64 }));
             }
+        }
+        self.ready.sort_unstable_by_key(|&(stamp, _)| stamp);
+        for (_, event) in self.ready.drain(..) {
+            harvest.events[harvest.count].write(event);
+            harvest.count += 1;
         }
     }
 

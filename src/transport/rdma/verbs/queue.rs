@@ -52,7 +52,7 @@ impl Region {
                 registration,
                 pages,
             }),
-            Err(Errno::NOMEM | Errno::PERM | Errno::AGAIN) => Err(Reason::Memlock),
+            Err(Errno::NOMEM | Errno::PERM) => Err(Reason::Memlock),
             Err(errno) => Err(reason_for(errno)),
         }
     }

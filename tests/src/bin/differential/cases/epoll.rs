@@ -15,7 +15,8 @@ cases! {
         registration_outlives_its_number, set_inherited_by_a_child, nested_sets,
         set_inside_poll_and_select;
     OwnStreams: registered_before_connect, event_loop_upgrades, registered_before_upgrade,
-        spent_one_shot_stays_spent, first_set_of_the_program, set_for_each_wait;
+        spent_one_shot_stays_spent, first_set_of_the_program, set_for_each_wait,
+        streams_come_in_order_of_arrival;
 }
 
 fn level(a: Fd, b: Fd) {
@@ -29,6 +30,20 @@ fn level(a: Fd, b: Fd) {
         epoll_wait(set, -1)
     );
     see!(read(b, 1), epoll_wait(set, 0));
+}
+
+/// Redis's own tests unsubscribe on one stream and at once publish on another.
+fn streams_come_in_order_of_arrival() {
+    let pairs = [(); 3].map(|()| fast_pair());
+    let set = epoll_of(&pairs.map(|[_, b]| (b, IN)));
+    for order in [[0, 1, 2], [2, 1, 0], [1, 2, 0], [0, 2, 1]] {
+        see!(epoll_wait(set, 0));
+        for [a, b] in order.map(|index| pairs[index]) {
+            deliver(a, b, b"x");
+        }
+        see!(epoll_wait_in_order(set, 0), pairs.map(|[_, b]| read(b, 9)));
+    }
+    prove_fast(pairs.as_flattened());
 }
 
 fn edge(a: Fd, b: Fd) {

@@ -6,7 +6,7 @@ use super::prelude::*;
 
 cases! {
     StaysFast: spawning_spares_close_on_exec_streams, vfork_child_closes_everything;
-    FastAgain: system_beside_a_stream;
+    FastAgain: system_beside_a_stream, fork_and_exec_beside_a_stream;
     MayReturn: fork_and_exec_with_the_library, fork_and_exec_without_the_library, vfork_and_exec_cat,
         posix_spawn_duplicates_the_stream, posix_spawn_inherits_the_stream, system_uses_the_stream,
         popen_uses_the_stream, failed_exec;
@@ -73,6 +73,13 @@ fn vfork_child_closes_everything(a: Fd, b: Fd) {
 fn system_beside_a_stream(a: Fd, b: Fd) {
     deliver(a, b, b"waiting");
     see!(system("exit"), read(b, 9));
+}
+
+fn fork_and_exec_beside_a_stream(a: Fd, b: Fd) {
+    deliver(a, b, b"waiting");
+    fork(|| panic!("{:?}", execvp(&["true"]))).join();
+    vfork_and_exec(c"/bin/true", -1).join();
+    see!(read(b, 9));
 }
 
 /// Hands `b`, with bytes unread both ways, to the echoing program that `start` starts.

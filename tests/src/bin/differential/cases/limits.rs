@@ -11,7 +11,7 @@ use super::prelude::*;
 cases! {
     MayReturn: close_during_a_read, raw_write_after_an_upgrade;
     OwnStreams: child_outlives_a_killed_parent, unmapped_buffer,
-        last_bytes_of_a_killed_peer_are_handed_on;
+        last_bytes_of_a_killed_peer_are_handed_on, unread_bytes_of_a_stopped_peer;
 }
 
 #[track_caller]
@@ -94,4 +94,22 @@ fn last_bytes_of_a_killed_peer_are_handed_on() {
         see!(is_whole || (!on_kernel_tcp() && end == Err(Errno(ECONNRESET))));
     })
     .join();
+}
+
+/// Only their sender can put them on TCP.
+fn unread_bytes_of_a_stopped_peer() {
+    let (fd, peer) = fast_to_child(|fd| {
+        send_all(fd, b"answer");
+        pause().unwrap();
+    });
+    await_bytes(fd, 6);
+    peer.stop();
+    see!(system("exit"));
+    // On a slow machine the peer may have moved them to TCP before it stopped.
+    let answer = read(fd, 9);
+    see!(
+        answer == Ok(Bytes(b"answer".into()))
+            || (!on_kernel_tcp() && answer == Err(Errno(ECONNRESET)))
+    );
+    peer.kill();
 }

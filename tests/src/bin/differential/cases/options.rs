@@ -6,9 +6,9 @@ use super::prelude::*;
 
 cases! {
     StaysFast: identity, common_server_options, nonblocking_by_fcntl, nonblocking_by_ioctl,
-        nonblocking_is_shared_by_duplicates, bytes_waiting, unread_hint, bytes_unsent, cork, receive_timeout,
+        nonblocking_is_shared_by_duplicates, bytes_waiting, unread_hint, unused_timestamps, bytes_unsent, cork, receive_timeout,
         receive_timeout_keeps_partial, bad_options;
-    MayReturn: send_timeout, low_water_mark, unread_hint_at_the_end,
+    MayReturn: send_timeout, low_water_mark, unread_hint_at_the_end, timestamps,
         low_water_mark_with_bytes_waiting, small_buffers,
         unsent_low_water_mark, signal_driven_io, peek_offset, upper_layer_protocol;
     OwnStreams: inherited_from_listener, flags_at_creation, buffers_set_before_connect,
@@ -155,6 +155,23 @@ fn unread_hint_at_the_end(a: Fd, b: Fd) {
         recvmsg(b, &[9], 0),
         recvmsg(b, &[9], 0)
     );
+}
+
+/// iperf 2 asks for them, and then reads with `recv`.
+fn unused_timestamps(a: Fd, b: Fd) {
+    see!(
+        setsockopt(b, SOL_SOCKET, libc::SO_TIMESTAMP, 1),
+        exchange(a, b)
+    );
+}
+
+fn timestamps(a: Fd, b: Fd) {
+    unused_timestamps(a, b);
+    // The kernel begins to stamp a moment after it is first asked to.
+    until("a message has a timestamp", || {
+        send_all(a, b"x");
+        recvmsg(b, &[1], 0).unwrap().control.is_some()
+    });
 }
 
 /// Programs wait for SIOCOUTQ to reach zero, which it does without the peer reading.

@@ -8,7 +8,7 @@ use super::prelude::*;
 
 cases! {
     OwnStreams: raw_reads_and_writes, raw_reads_only, raw_poll, raw_epoll, plain_peer,
-        raw_writes_now_and_then;
+        raw_writes_now_and_then, raw_edges_of_a_download;
 }
 
 const RAW_PATIENCE: Timespec = Timespec {
@@ -87,6 +87,31 @@ fn raw_epoll() {
             epoll::wait(set, &mut events, Some(&RAW_PATIENCE)).unwrap()
         });
     });
+}
+
+/// Only the writes pass the hooks, and the reader is the slower end.
+fn raw_edges_of_a_download() {
+    let (fd, child) = connected_to_child(|fd| {
+        while !read(fd, 1 << 16).unwrap().0.is_empty() {
+            thread::sleep(std::time::Duration::from_micros(500));
+        }
+    });
+    set_nonblocking(fd);
+    let set = epoll::create(epoll::CreateFlags::empty()).unwrap();
+    let edges = epoll::EventFlags::OUT | epoll::EventFlags::ET;
+    epoll::add(&set, borrow(fd), epoll::EventData::new_u64(0), edges).unwrap();
+    let (start, mut lacks_of_room) = (std::time::Instant::now(), 0);
+    while lacks_of_room < 20 {
+        assert!(start.elapsed() < PATIENCE, "the stream is not fast");
+        if write(fd, &pattern(1 << 16)) == Err(Errno(libc::EAGAIN)) {
+            lacks_of_room += u32::from(sends_fast(fd));
+            let mut events = [std::mem::MaybeUninit::uninit()];
+            let (events, _) = epoll::wait(&set, &mut events, Some(&RAW_PATIENCE)).unwrap();
+            assert_eq!(events.len(), 1, "the raw wait saw no room");
+        }
+    }
+    see!(close(fd));
+    child.join();
 }
 
 fn plain_peer() {

@@ -161,7 +161,7 @@ fn one_way_stream_upgrades() {
     child.join();
 }
 
-/// As Apache serves one: the request is there at once, so the only waits are for room.
+/// As Apache serves one: the request is there at once, and a quick reader leaves no cause to wait.
 fn download_upgrades() {
     let (fd, child) = connected_to_child(|fd| {
         send_all(fd, b"GET");
@@ -171,7 +171,6 @@ fn download_upgrades() {
     see!(recv_exactly(fd, 3), ioctl(fd, libc::FIONBIO, 1));
     let mut sent = 0;
     until("a write leaves TCP", || {
-        poll(&[(fd, OUT)], -1).unwrap();
         let before = written_to_tcp(fd);
         let length = write(fd, &pattern_at(sent, 8192)).unwrap_or(0);
         sent += length;

@@ -230,13 +230,17 @@ pub fn epoll_of(interest: Interest) -> Fd {
 /// Events by tag, sorted: epoll promises no order.
 pub type Tagged = Ret<Vec<(u64, Events)>>;
 
-fn epoll_with(most: c_int, call: impl FnOnce(*mut epoll_event) -> c_int) -> Tagged {
+fn epoll_in_order(most: c_int, call: impl FnOnce(*mut epoll_event) -> c_int) -> Tagged {
     let mut events = vec![epoll_event { events: 0, u64: 0 }; most.max(1) as usize];
     let ready = status(call(events.as_mut_ptr()))? as usize;
-    let mut tagged: Vec<_> = events[..ready]
+    let tagged = events[..ready]
         .iter()
-        .map(|e| (e.u64, Events(e.events as c_int)))
-        .collect();
+        .map(|e| (e.u64, Events(e.events as c_int)));
+    Ok(tagged.collect())
+}
+
+fn epoll_with(most: c_int, call: impl FnOnce(*mut epoll_event) -> c_int) -> Tagged {
+    let mut tagged = epoll_in_order(most, call)?;
     tagged.sort_by_key(|&(tag, _)| tag);
     Ok(tagged)
 }
@@ -247,6 +251,14 @@ pub fn epoll_wait_for_most(set: Fd, most: c_int, ms: c_int) -> Tagged {
     // SAFETY: the buffer holds `most` events.
     epoll_with(most, |events| unsafe {
         libc::epoll_wait(set, events, most, ms)
+    })
+}
+
+/// The other waits sort their events by tag.
+pub fn epoll_wait_in_order(set: Fd, ms: c_int) -> Tagged {
+    // SAFETY: the buffer holds that many events.
+    epoll_in_order(MOST_EVENTS, |events| unsafe {
+        libc::epoll_wait(set, events, MOST_EVENTS, ms)
     })
 }
 
