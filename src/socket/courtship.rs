@@ -128,7 +128,10 @@ impl Control {
     }
 
     fn hold_writes(&mut self, socket: &Socket, service: &Arc<Service>, hold: Hold) {
-        if let Some(engagement) = &mut self.engagement {
+        let positions = self.fd().and_then(|fd| tcp::positions(fd).ok());
+        if positions.is_some_and(|at| at.phase == Phase::WriteClosed) {
+            // Writes must fail, not wait.
+        } else if let Some(engagement) = &mut self.engagement {
             engagement.hold = engagement.hold.map(|old| Hold {
                 until: hold.until,
                 ..old

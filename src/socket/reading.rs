@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 use std::os::fd::RawFd;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
 use rustix::io::Errno;
@@ -219,7 +220,13 @@ impl Control {
         let result = buffers.try_tcp(libc::SYS_recvmsg, fd, usize::MAX, flags);
         match result {
             Err(Errno::AGAIN) => return ReadStep::Empty(session),
-            Ok(length) => buffers.take(length, |_, _| ()),
+            Ok(length) => {
+                if flags & (libc::MSG_PEEK | libc::MSG_TRUNC) == 0 {
+                    let offset = socket.tcp_bytes[Direction::In].load(SeqCst);
+                    self.sample_buffers(Direction::In, offset, *buffers, length);
+                }
+                buffers.take(length, |_, _| ());
+            }
             Err(_) => {}
         }
         ReadStep::Answered(if is_peek {

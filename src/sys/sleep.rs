@@ -114,8 +114,16 @@ impl Drop for Spoilable<'_> {
     }
 }
 
-/// Runs the handlers that interrupted a wait, under the mask that the wait had.
-pub fn run_handlers(critical: &Critical, mask: Option<&libc::sigset_t>) {
+/// Runs the handlers that interrupt a wait, under the mask that the wait has. Signals in that mask
+/// do not, and stay pending until the call ends.
+pub fn run_handlers(critical: &Critical, mask: Option<&libc::sigset_t>) -> Result<(), Errno> {
+    if let Some(mask) = mask {
+        // SAFETY: a signal set starts with the kernel's 64 bits.
+        critical.keep_quiet_about(unsafe { *std::ptr::from_ref(mask).cast::<u64>() });
+        if !critical.signalled() {
+            return Ok(());
+        }
+    }
     critical.outside(|| {
         if let Some(mask) = mask {
             let mut zero = libc::timespec {
@@ -136,4 +144,5 @@ pub fn run_handlers(critical: &Critical, mask: Option<&libc::sigset_t>) {
             };
         }
     });
+    Err(Errno::INTR)
 }

@@ -234,8 +234,7 @@ pub fn poll(
         if ready > 0 {
             return Ok(ready);
         } else if critical.signalled() {
-            sleep::run_handlers(critical, mask);
-            return Err(Errno::INTR);
+            sleep::run_handlers(critical, mask)?;
         } else if !has_changed && patience.has_run_out() {
             return Ok(0);
         }

@@ -83,7 +83,8 @@ pub unsafe fn send_file(
         offset,
         remaining: count.min(MOST_PER_CALL),
     };
-    let result = write(&critical, socket, fd, source, 0, own);
+    let peek = |head: &mut [u8]| rustix::io::pread(file, head, position().ok()?).ok();
+    let result = socket.sampling_file(peek, || write(&critical, socket, fd, source, 0, own));
     finish(critical, result)
 }
 

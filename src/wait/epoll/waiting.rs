@@ -329,8 +329,7 @@ impl EpollSet {
             }) {
                 return Ok(());
             } else if critical.signalled() {
-                sleep::run_handlers(critical, mask);
-                return Err(Errno::INTR);
+                sleep::run_handlers(critical, mask)?;
             } else if patience.has_run_out() {
                 return Ok(());
             }

@@ -6,11 +6,14 @@ use sdpx_tests::{Pair, Process};
 
 use crate::support::{Content, MIB, MOST, NEARLY_ALL, finish_long_run, number_after, sized};
 
-fn iperf3_with(pair: &Pair, options: &str) {
+fn iperf3_with(pair: &Pair, emulated_mebibytes: u64, options: &str) {
     let server = pair.server.command("iperf3").words("-s -1").sdpx().spawn();
     server.wait_for_port(5201);
     let meter = pair.meter();
-    let (to, bytes) = (pair.server.address(), sized(pair, 8192, 512) * MIB);
+    let (to, bytes) = (
+        pair.server.address(),
+        sized(pair, 8192, emulated_mebibytes) * MIB,
+    );
     let arguments = format!("-c {to} -n {bytes} --json {options}");
     let client = pair.client.command("iperf3").words(&arguments).sdpx().run();
     server.wait().success();
@@ -23,12 +26,12 @@ fn iperf3_with(pair: &Pair, options: &str) {
 
 on_both_transports!(iperf3);
 fn iperf3(pair: &Pair) {
-    iperf3_with(pair, "");
+    iperf3_with(pair, 1024, "");
 }
 
 on_both_transports!(iperf3_reversed_parallel_sendfile, #[ignore = "long: emulated"]);
 fn iperf3_reversed_parallel_sendfile(pair: &Pair) {
-    iperf3_with(pair, "--reverse --parallel 4 --zerocopy");
+    iperf3_with(pair, 2048, "--reverse --parallel 4 --zerocopy");
 }
 
 on_both_transports!(sockperf);

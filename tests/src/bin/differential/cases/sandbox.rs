@@ -45,7 +45,8 @@ fn see_confined_later(confine: impl FnOnce()) {
         confine();
         echo(fd);
     });
-    see!(write(fd, b"unread"), recv_exactly(fd, 13));
+    send_all(fd, b"unread");
+    see!(recv_exactly(fd, 13));
     see_echo(fd, child);
 }
 

@@ -7,7 +7,7 @@ cases! {
     MayReturn: return_by_the_writer, return_by_the_reader, return_by_both,
         return_under_blocked_calls, return_shows_no_event, return_with_much_unread,
         upgrade_after_a_return;
-    OwnStreams: busy_stream_upgrades, one_way_stream_upgrades, download_upgrades,
+    OwnStreams: busy_stream_upgrades, one_way_stream_upgrades, download_upgrades, sendfile_both_ways_upgrades,
         upgrade_with_bytes_in_flight,
         upgrade_under_blocked_calls, close_during_an_upgrade, late_accept, upgrade_inside_one_send,
         upgrade_inside_one_sendfile, signal_ends_a_long_send,
@@ -159,6 +159,18 @@ fn one_way_stream_upgrades() {
     });
     close(fd).unwrap();
     child.join();
+}
+
+/// Across hosts the ends must agree on first bytes that no buffer of the sender's held.
+fn sendfile_both_ways_upgrades() {
+    let [a, b] = connected_pair();
+    for (from, to) in [(a, b), (b, a)] {
+        see!(
+            sendfile(from, file_with(&pattern(99)), None, 99),
+            recv_exactly(to, 99)
+        );
+    }
+    become_fast(&[a, b]);
 }
 
 /// As Apache serves one: the request is there at once, and a quick reader leaves no cause to wait.
