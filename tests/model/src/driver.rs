@@ -6,7 +6,7 @@ use std::time::Instant;
 use sdpx_core::report::Reason;
 use sdpx_core::stream::{Marks, ReadFrom, Role, Stream, TcpState};
 
-use crate::pipe::Message;
+use crate::pipe::Pipe;
 use crate::tape::{Answer, Tape};
 use crate::world::World;
 
@@ -74,7 +74,7 @@ impl End {
     }
 }
 
-impl World {
+impl<P: Pipe> World<P> {
     /// Steps the state machine, or goes on with its step, for at most `calls` more calls.
     pub(crate) fn advance(&mut self, side: usize, calls: Option<u8>) {
         let end = &mut self.ends[side];
@@ -119,8 +119,9 @@ impl World {
         if has_sent_all && std::mem::take(&mut end.is_fin_owed) {
             self.tcp.shut_down(side);
         }
-        let is_told = self.pipe.halves[side].has_hung_up || self.pipe.is_status_delivered(side);
-        if end.has_returned() && is_told {
+        if end.stream.as_ref().is_some_and(Stream::has_returned)
+            && (self.pipe.has_hung_up(side) || self.pipe.is_status_delivered(side))
+        {
             self.disengage(side);
         }
     }
@@ -131,7 +132,7 @@ impl World {
         let can_close = |stream: &Stream| {
             let awaits_replay = self.is_owed_bytes(side) && stream.read_from() == ReadFrom::Tcp;
             (end.must_reset && stream.is_replaying())
-                || ((!self.pipe.is_mirrored || stream.is_orphaned())
+                || ((!self.scenario.is_mirrored() || stream.is_orphaned())
                     && stream.has_sender_returned()
                     && (end.must_reset || !awaits_replay))
         };
@@ -176,11 +177,11 @@ impl World {
             },
             ..End::default()
         };
-        self.pipe.post(side, Message::Close);
-        self.pipe.apply(side, Message::Close);
+        self.pipe.close(side);
     }
 
     pub(crate) fn notice_tcp(&mut self, side: usize) {
+        self.pipe.poll(side);
         let end = &mut self.ends[side];
         (end.noticed, end.has_tcp_news) = (self.tcp.state(side), true);
         self.tcp.0[side].has_event = false;
@@ -231,6 +232,7 @@ impl World {
 
     pub(crate) fn kill(&mut self, side: usize) {
         let is_guarded = self.ends[side].is_guarded;
+        self.pipe.kill(side);
         self.disengage(side);
         self.tcp.close(side, is_guarded);
         self.ends[side].errand = Errand::None;

@@ -2,7 +2,7 @@
 
 use sdpx_core::stream::Status;
 
-use crate::pipe::Message;
+use crate::pipe::{Message, Pipe};
 use crate::world::World;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,14 +37,13 @@ impl Lie {
     ];
 }
 
-impl World {
+impl<P: Pipe> World<P> {
     /// What the lie would bring to side 0, if that is anything new.
     pub(crate) fn forge(&self, lie: Lie) -> Option<Message> {
-        let half = &self.pipe.halves[0];
-        let old = half.far_status;
+        let old = self.pipe.claimed();
         let mut new: Status = old;
         match lie {
-            _ if half.has_hung_up => return None,
+            _ if self.pipe.has_hung_up(0) => return None,
             Lie::Ready => new.ready = true,
             Lie::Switched => _ = new.switched_at.get_or_insert(self.tcp.0[0].consumed),
             Lie::Drained => new.drained = true,

@@ -1,9 +1,11 @@
 //! The real switching state machine at both ends of a simulated connection and pipe.
 //!
 //! A [`World`] holds everything, and only a [`Move`] changes it. [`search`] tries every order of
-//! moves within small bounds, and [`simulate`] follows one long random order.
+//! moves within small bounds, and [`simulate`] follows one long random order. The search needs
+//! the [`Imitation`] of a pipe, which it can copy; a simulation can also have the [`Real`] transport.
 
 mod driver;
+mod failure;
 mod impostor;
 mod pipe;
 mod planted;
@@ -17,7 +19,9 @@ mod tests;
 mod wiring;
 mod world;
 
+pub use failure::Failure;
+pub use pipe::{Chore, Cut, Imitation, LinkPlan, Pipe, Real};
 pub use planted::Bug;
 pub use search::search;
 pub use simulation::simulate;
-pub use world::{Action, Failure, Move, Peer, Scenario, Violation, World};
+pub use world::{Action, Move, Peer, Scenario, Violation, World};

@@ -1,5 +1,6 @@
 //! Mistakes that the search and the simulation must catch, planted around the state machine's calls.
 
+use crate::pipe::Pipe;
 use crate::tape::{Answer, Call};
 use crate::world::World;
 
@@ -19,11 +20,13 @@ pub enum Bug {
     ReleaseBeforeProof,
     /// The sender never says that it is done.
     DoneNotPublished,
+    /// A write does not call its link. Only the real transport can have this one.
+    WriteNotAnnounced,
 }
 
 impl Bug {
-    pub(crate) fn perform(self, world: &mut World, side: usize, call: Call) -> Answer {
-        let ring = world.pipe.halves[side].outgoing;
+    pub(crate) fn perform(self, world: &mut World<impl Pipe>, side: usize, call: Call) -> Answer {
+        let ring = world.pipe.outgoing(side);
         match (self, call) {
             (Self::ReplaySkipsAByte, Call::Replay(from)) if from < ring.head.into() => {
                 world.perform(side, Call::Replay(from + 1))

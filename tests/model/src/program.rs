@@ -2,6 +2,7 @@
 
 use sdpx_core::stream::{ReadFrom, Stream, TcpState, WriteTo};
 
+use crate::pipe::Pipe;
 use crate::tcp::Item;
 use crate::world::{Peer, Violation, World};
 
@@ -20,7 +21,7 @@ pub struct Program {
     stray_frames: u8,
 }
 
-impl World {
+impl<P: Pipe> World<P> {
     pub(crate) fn sink(&self, side: usize) -> WriteTo {
         let (end, program) = (&self.ends[side], self.programs[side]);
         let is_tcp = |stream: &Stream| match end.tape {
@@ -30,7 +31,7 @@ impl World {
         match end.window {
             _ if program.has_shut_writes || program.has_seen_error => WriteTo::Nowhere,
             _ if program.written == self.scenario.bytes[side] => WriteTo::Nowhere,
-            Some(window) if self.pipe.halves[side].outgoing.unread() < window => WriteTo::Ring,
+            Some(window) if self.pipe.outgoing(side).unread() < window => WriteTo::Ring,
             None if end.stream.as_ref().is_none_or(is_tcp)
                 && self.tcp.0[side].outgoing.len() < self.scenario.window.into() =>
             {
@@ -50,9 +51,9 @@ impl World {
         if sink == WriteTo::Tcp {
             self.tcp.send(side, Item::Byte(program.written - 1));
         } else {
-            self.ends[side].is_guarded |= self.pipe.is_mirrored;
+            self.ends[side].is_guarded |= self.scenario.is_mirrored();
             self.pipe.write(side);
-            if self.pipe.halves[side].far_status.stopped_at.is_some() {
+            if self.pipe.far_status(side).stopped_at.is_some() {
                 // The call returns only after a step.
                 return;
             }
@@ -89,7 +90,9 @@ impl World {
             if self.scenario.has_impostor() {
                 return self.violate(Violation::ImpostorTookPart);
             }
-            let offset = self.pipe.consume(side);
+            let Some(offset) = self.pipe.consume(side) else {
+                return self.violate(Violation::WrongByte);
+            };
             Some(Item::Byte(self.ends[1 - side].ring_start + offset))
         } else {
             self.tcp.receive(side)

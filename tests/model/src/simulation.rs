@@ -2,17 +2,22 @@
 
 use fastrand::Rng;
 
+use crate::failure::Failure;
+use crate::pipe::{LinkPlan, Pipe};
 use crate::planted::Bug;
-use crate::world::{Action, Failure, Move, Peer, Scenario, World};
+use crate::world::{Action, Move, Peer, Scenario, Violation, World};
 
-fn scenario(rng: &mut Rng, bug: Option<Bug>) -> Scenario {
+/// Far more than it takes to finish any history.
+const MOST_DUTIES: usize = 20_000;
+
+fn scenario<P: Pipe>(rng: &mut Rng, bug: Option<Bug>) -> Scenario {
     let is_wary = rng.u8(..4) == 0;
     Scenario {
         peer: match rng.u8(..8) {
             0 => Peer::Impostor {
                 is_wary: rng.bool(),
             },
-            1..4 => Peer::SameHost,
+            1..4 if P::CAN_BE_SHARED_MEMORY => Peer::SameHost,
             _ => Peer::OtherHost { is_wary },
         },
         bytes: [rng.u8(..30), rng.u8(..30)],
@@ -24,6 +29,7 @@ fn scenario(rng: &mut Rng, bug: Option<Bug>) -> Scenario {
         upsets: rng.u8(..8),
         pauses: rng.u8(..),
         lies: rng.u8(..10),
+        link: LinkPlan::random(rng),
         bug,
     }
 }
@@ -33,12 +39,14 @@ fn scenario(rng: &mut Rng, bug: Option<Bug>) -> Scenario {
 struct Mood {
     routine: [[u32; Action::ROUTINE.len()]; 2],
     upset: u32,
+    is_calm: bool,
 }
 
 impl Mood {
-    fn new(rng: &mut Rng) -> Self {
+    fn new(rng: &mut Rng, is_calm: bool) -> Self {
         let mut weight = || [1, 100, 400, 1600][rng.usize(..4)];
         Self {
+            is_calm,
             upset: weight() / 16 + 1,
             routine: [(); 2].map(|()| Action::ROUTINE.map(|_| weight())),
         }
@@ -49,10 +57,11 @@ impl Mood {
         routine.map_or(self.upset, |at| self.routine[usize::from(next.side)][at])
     }
 
-    fn choose(&self, world: &World, rng: &mut Rng) -> Option<Move> {
+    fn choose(&self, world: &World<impl Pipe>, rng: &mut Rng) -> Option<Move> {
         let mut total = 0;
         let mut chosen = world
             .moves()
+            .filter(|next| !(self.is_calm && next.action.is_upset()))
             .filter(|&next| {
                 total += self.weight(next);
                 rng.u32(..total) < self.weight(next)
@@ -66,31 +75,37 @@ impl Mood {
 }
 
 /// Returns the world at rest.
-pub fn simulate(seed: u64, bug: Option<Bug>) -> Result<World, Failure> {
+pub fn simulate<P: Pipe>(seed: u64, bug: Option<Bug>) -> Result<World<P>, Failure<P>> {
     let rng = &mut Rng::with_seed(seed);
-    let scenario = scenario(rng, bug);
+    let scenario = scenario::<P>(rng, bug);
     let mut world = World::new(scenario);
-    let (mut moves, mut mood, length) = (Vec::new(), Mood::new(rng), rng.usize(10..400));
+    let length = rng.usize(10..P::LONGEST_HISTORY);
+    // Without a calm start, most streams would be upset before their pipes had carried a byte.
+    let calm = if rng.u8(..4) == 0 {
+        0
+    } else {
+        rng.usize(..length)
+    };
+    let (mut moves, mut mood) = (Vec::new(), Mood::new(rng, calm > 0));
     let violation = loop {
         if rng.u8(..24) == 0 {
-            mood = Mood::new(rng);
+            mood = Mood::new(rng, moves.len() < calm);
         }
         let random = (moves.len() < length).then(|| mood.choose(&world, rng));
-        let Some(next) = random.flatten().or_else(|| world.duty()) else {
+        if let Some(next) = random.flatten() {
+            world.apply(next);
+            moves.push(next);
+        } else if !world.do_duty(|next| moves.push(next)) {
             break world.check_rest();
-        };
-        world.apply(next);
-        moves.push(next);
+        } else if moves.len() > length + MOST_DUTIES {
+            world.violate(Violation::NeverAtRest);
+        }
         if world.violation.is_some() {
             break world.violation;
         }
     };
     match violation {
         None => Ok(world),
-        Some(violation) => Err(Failure {
-            violation,
-            scenario,
-            moves,
-        }),
+        Some(violation) => Err(Failure::new(violation, scenario, moves)),
     }
 }

@@ -1,5 +1,5 @@
 use crate::Violation::*;
-use crate::{Bug, Peer, Scenario, Violation, search, simulate};
+use crate::{Bug, Imitation, LinkPlan, Peer, Pipe, Real, Scenario, Violation, search, simulate};
 
 const OTHER_HOST: Peer = Peer::OtherHost { is_wary: false };
 const WARY: Peer = Peer::OtherHost { is_wary: true };
@@ -17,6 +17,7 @@ fn switching(peer: Peer, bytes: [u8; 2], upsets: u8, pauses: u8) -> Scenario {
         upsets,
         pauses,
         lies: 3,
+        link: LinkPlan::default(),
         bug: None,
     }
 }
@@ -87,15 +88,18 @@ fn every_order_is_sound_at_larger_bounds() {
 }
 
 /// `SDPX_SEED` replays one schedule.
-fn run_schedules(count: u64) {
+fn run_schedules<P: Pipe>(count: u64) {
+    let run = |seed| {
+        let outcome = std::panic::catch_unwind(|| simulate::<P>(seed, None).unwrap().bytes_read());
+        outcome.unwrap_or_else(|_| panic!("replay with SDPX_SEED={seed}"))
+    };
     if let Ok(seed) = std::env::var("SDPX_SEED") {
-        simulate(seed.parse().expect("SDPX_SEED is a number"), None).unwrap();
+        run(seed.parse().expect("SDPX_SEED is a number"));
         return;
     }
     let (mut from_pipe, mut in_all) = (0, 0);
     for seed in 0..count {
-        let world = simulate(seed, None).unwrap_or_else(|it| panic!("SDPX_SEED={seed}: {it:?}"));
-        let [fast, all] = world.bytes_read().map(u64::from);
+        let [fast, all] = run(seed).map(u64::from);
         (from_pipe, in_all) = (from_pipe + fast, in_all + all);
     }
     println!("{count} schedules read {in_all} bytes, {from_pipe} of them from a pipe");
@@ -104,13 +108,24 @@ fn run_schedules(count: u64) {
 
 #[test]
 fn seeded_schedules_are_sound() {
-    run_schedules(50_000);
+    run_schedules::<Imitation>(50_000);
 }
 
 #[test]
 #[ignore = "long: a million schedules"]
 fn a_million_schedules_are_sound() {
-    run_schedules(1_000_000);
+    run_schedules::<Imitation>(1_000_000);
+}
+
+#[test]
+fn seeded_schedules_over_verbs_are_sound() {
+    run_schedules::<Real>(3000);
+}
+
+#[test]
+#[ignore = "long: a million schedules"]
+fn a_million_schedules_over_verbs_are_sound() {
+    run_schedules::<Real>(1_000_000);
 }
 
 /// Each bug, a scenario small enough to search, and what the search finds first.
@@ -147,13 +162,24 @@ fn the_search_catches_planted_bugs() {
     }
 }
 
-#[test]
-fn the_simulation_catches_planted_bugs_and_a_seed_replays_each() {
-    for (bug, ..) in planted() {
+fn assert_caught_and_replayed<P: Pipe>(bugs: impl IntoIterator<Item = Bug>) {
+    for bug in bugs {
+        let fail = |seed| simulate::<P>(seed, Some(bug)).err();
         let (seed, failure) = (0..50_000)
-            .find_map(|seed| Some((seed, simulate(seed, Some(bug)).err()?)))
+            .find_map(|seed| Some((seed, fail(seed)?)))
             .unwrap_or_else(|| panic!("{bug:?} went unnoticed"));
         println!("{bug:?}: {:?} with seed {seed}", failure.violation);
-        assert_eq!(simulate(seed, Some(bug)).unwrap_err().moves, failure.moves);
+        assert_eq!(fail(seed).map(|again| again.moves), Some(failure.moves));
     }
+}
+
+#[test]
+fn the_simulation_catches_planted_bugs_and_a_seed_replays_each() {
+    assert_caught_and_replayed::<Imitation>(planted().map(|(bug, ..)| bug));
+}
+
+#[test]
+fn the_simulation_over_verbs_catches_planted_bugs_and_a_seed_replays_each() {
+    let bugs = planted().map(|(bug, ..)| bug).into_iter();
+    assert_caught_and_replayed::<Real>(bugs.chain([Bug::WriteNotAnnounced]));
 }

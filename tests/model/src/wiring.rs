@@ -1,20 +1,19 @@
 //! What each call of the state machine does: the model of `src/socket/wiring.rs`.
 
+use crate::pipe::Pipe;
 use crate::tape::{Answer, Call};
 use crate::tcp::{Item, Signal};
 use crate::world::{Violation, World};
 
-impl World {
+impl<P: Pipe> World<P> {
     pub(crate) fn perform(&mut self, side: usize, call: Call) -> Answer {
         let scenario = self.scenario;
-        let (end, half) = (&mut self.ends[side], &mut self.pipe.halves[side]);
+        let end = &mut self.ends[side];
         let socket = &self.tcp.0[side];
         match call {
-            Call::PeerStatus => {
-                return Answer::Status(self.pipe.far_status(side, scenario.is_wary(side)));
-            }
+            Call::PeerStatus => return Answer::Status(self.pipe.far_status(side)),
             Call::Publish(status) => self.pipe.publish(side, status),
-            Call::HasHungUp => return half.has_hung_up.into(),
+            Call::HasHungUp => return self.pipe.has_hung_up(side).into(),
             Call::SwitchWrites => {
                 if end.is_parked || socket.fin != Signal::Unsent || self.tcp.is_broken(side) {
                     return Answer::No;
@@ -24,13 +23,14 @@ impl World {
                 return Answer::Number(socket.written);
             }
             Call::WidenWindow => end.window = Some(scenario.window),
+            Call::Release if scenario.has_impostor() => self.violate(Violation::ImpostorTookPart),
             Call::Release => self.pipe.release(side),
             Call::StopWrites => {
                 end.window = None;
-                end.is_guarded |= half.outgoing.unread() > 0;
-                return half.outgoing.head.into();
+                end.is_guarded |= self.pipe.outgoing(side).unread() > 0;
+                return self.pipe.outgoing(side).head.into();
             }
-            Call::FreezeOutgoing => return half.outgoing.freeze().into(),
+            Call::FreezeOutgoing => return self.pipe.freeze_outgoing(side).into(),
             Call::SendFrame(_) if self.tcp.is_broken(side) => return Answer::No,
             Call::SendFrame(frame) => {
                 self.send(side, Item::Frame(frame));
@@ -52,7 +52,7 @@ impl World {
             }
             Call::HasUnread => return (self.pipe.incoming(side).unread() > 0).into(),
             Call::IsIncomingFrozen => return self.pipe.incoming(side).is_frozen.into(),
-            Call::FreezeIncoming => return self.pipe.incoming_mut(side).freeze().into(),
+            Call::FreezeIncoming => return self.pipe.freeze_incoming(side).into(),
         }
         Answer::No
     }
@@ -65,7 +65,7 @@ impl World {
     }
 
     fn replay(&mut self, side: usize, from: u64) -> Option<u8> {
-        let ring = self.pipe.halves[side].outgoing;
+        let ring = self.pipe.outgoing(side);
         let retained = |from: &u8| (ring.tail..=ring.head).contains(from);
         let Some(mut at) = u8::try_from(from).ok().filter(retained) else {
             self.tcp.reset(side);
@@ -75,7 +75,10 @@ impl World {
             if self.tcp.is_broken(side) {
                 return None;
             }
-            self.send(side, Item::Byte(self.ends[side].ring_start + at));
+            match self.pipe.retained(side, at) {
+                Some(name) => self.send(side, Item::Byte(self.ends[side].ring_start + name)),
+                None => self.violate(Violation::WrongByte),
+            }
             at += 1;
         }
         Some(at)

@@ -1,13 +1,12 @@
 //! The whole state, the moves that change it, and what must hold whatever their order.
 
-use std::fmt;
 use std::hash::{Hash, Hasher};
 
 use sdpx_core::stream::{ReadFrom, Stream, WriteTo};
 
 use crate::driver::{End, Errand};
 use crate::impostor::Lie;
-use crate::pipe::{Message, Pipe};
+use crate::pipe::{Chore, LinkPlan, Pipe};
 use crate::planted::Bug;
 use crate::program::Program;
 use crate::tcp::Tcp;
@@ -46,10 +45,15 @@ pub struct Scenario {
     pub pauses: u8,
     /// How many things an impostor may say.
     pub lies: u8,
+    pub link: LinkPlan,
     pub bug: Option<Bug>,
 }
 
 impl Scenario {
+    pub(crate) fn is_mirrored(self) -> bool {
+        self.peer != Peer::SameHost
+    }
+
     pub(crate) fn has_impostor(self) -> bool {
         matches!(self.peer, Peer::Impostor { .. })
     }
@@ -85,13 +89,17 @@ pub enum Violation {
     ReaderStarved,
     /// Nothing more will happen, and a return or a close has not ended.
     ReturnStuck,
+    /// The link broke a rule of the adapter's or of its own protocol.
+    LinkErred,
+    /// Work goes on for ever, with no program asking for any.
+    NeverAtRest,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
     /// TCP carries one item, FIN or reset away from this side.
     DeliverTcp,
-    DeliverLink,
+    Link(Chore),
     NoticeTcp,
     NoticeDeadLink,
     Step,
@@ -115,9 +123,13 @@ pub enum Action {
 }
 
 impl Action {
-    pub(crate) const ROUTINE: [Self; 9] = [
+    pub(crate) const ROUTINE: [Self; 14] = [
         Self::DeliverTcp,
-        Self::DeliverLink,
+        Self::Link(Chore::Deliver),
+        Self::Link(Chore::Acknowledge),
+        Self::Link(Chore::Serve),
+        Self::Link(Chore::Spin),
+        Self::Link(Chore::Doze),
         Self::NoticeTcp,
         Self::NoticeDeadLink,
         Self::Step,
@@ -125,6 +137,7 @@ impl Action {
         Self::Read,
         Self::Write,
         Self::Rest,
+        Self::Link(Chore::Tick),
     ];
     const UPSETS: [Self; 8] = [
         Self::Timer,
@@ -157,38 +170,23 @@ pub struct Move {
     pub pause_after: Option<u8>,
 }
 
-pub struct Failure {
-    pub violation: Violation,
-    pub scenario: Scenario,
-    pub moves: Vec<Move>,
-}
-
-impl fmt::Debug for Failure {
-    fn fmt(&self, to: &mut fmt::Formatter) -> fmt::Result {
-        writeln!(to, "{:?} in {:?}", self.violation, self.scenario)?;
-        let mut world = World::new(self.scenario);
-        for &next @ Move { side, action, .. } in &self.moves {
-            world.apply(next);
-            write!(to, "  {side} {action:?}")?;
-            if let Some(calls) = next.pause_after {
-                write!(to, ", paused after {calls} calls")?;
-            }
-            match &world.ends[usize::from(side)].stream {
-                Some(stream) => writeln!(to, " -> {}", stream.phases())?,
-                None => writeln!(to, " -> plain")?,
-            }
-        }
-        Ok(())
-    }
+fn at_either_side(actions: impl Iterator<Item = Action>) -> impl Iterator<Item = Move> {
+    actions.flat_map(|action| {
+        [0, 1].map(|side| Move {
+            side,
+            action,
+            pause_after: None,
+        })
+    })
 }
 
 #[derive(Clone, Debug)]
-pub struct World {
+pub struct World<P> {
     pub(crate) scenario: Scenario,
     pub(crate) programs: [Program; 2],
     pub(crate) ends: [End; 2],
     pub(crate) tcp: Tcp,
-    pub(crate) pipe: Pipe,
+    pub(crate) pipe: P,
     /// A process has died or seemed stopped, or an impostor is at work.
     pub(crate) may_reset: bool,
     /// The link failed in the middle of a switch or a return, or never led to the peer. A last word
@@ -200,7 +198,7 @@ pub struct World {
     pub(crate) violation: Option<Violation>,
 }
 
-impl Hash for World {
+impl<P: Pipe> Hash for World<P> {
     fn hash<H: Hasher>(&self, hasher: &mut H) {
         (&self.programs, &self.ends, &self.tcp, &self.pipe).hash(hasher);
         (
@@ -214,18 +212,17 @@ impl Hash for World {
     }
 }
 
-impl World {
+impl<P: Pipe> World<P> {
     pub fn new(scenario: Scenario) -> Self {
-        let is_mirrored = scenario.peer != Peer::SameHost;
         let mut world = Self {
             scenario,
             programs: Default::default(),
             ends: [0, 1].map(|side| match side {
                 1 if scenario.has_impostor() => End::default(),
-                _ => End::engaged(side, is_mirrored, scenario.starts_parked),
+                _ => End::engaged(side, scenario.is_mirrored(), scenario.starts_parked),
             }),
             tcp: Tcp::default(),
-            pipe: Pipe::new(is_mirrored),
+            pipe: P::new(scenario),
             may_reset: scenario.peer == Peer::Impostor { is_wary: false },
             may_doubt: scenario.has_impostor(),
             upsets: scenario.upsets,
@@ -236,11 +233,7 @@ impl World {
         if let (true, Some(stream)) = (scenario.is_one_way, &mut world.ends[0].stream) {
             stream.leave_receiving();
         }
-        while scenario.starts_live
-            && let Some(next) = world.duty().filter(|next| !next.action.is_upset())
-        {
-            world.apply(next);
-        }
+        while scenario.starts_live && world.do_first_due(Action::ROUTINE.into_iter(), drop) {}
         world
     }
 
@@ -257,24 +250,27 @@ impl World {
         self.violation.get_or_insert(violation);
     }
 
-    fn is_possible(&self, side: usize, action: Action) -> bool {
-        let (end, half) = (&self.ends[side], &self.pipe.halves[side]);
+    fn is_possible(&self, Move { side, action, .. }: Move) -> bool {
+        let side = usize::from(side);
+        let (end, pipe) = (&self.ends[side], &self.pipe);
         let (program, is_engaged) = (self.programs[side], end.stream.is_some());
         match action {
             _ if end.tape.is_some() && action.steps() => action == Action::Step,
             Action::DeliverTcp => self.tcp.can_deliver(side, self.scenario.window.into()),
-            Action::DeliverLink => !half.in_flight.is_empty(),
+            Action::Link(chore) => pipe.is_possible(side, chore),
             Action::NoticeTcp => is_engaged && self.tcp.0[side].has_event,
-            Action::NoticeDeadLink => is_engaged && self.pipe.is_cut && !half.has_hung_up,
+            Action::NoticeDeadLink => is_engaged && pipe.is_cut() && !pipe.has_hung_up(side),
             Action::Step => is_engaged,
             Action::Unpark => end.is_parked,
             Action::Read => !program.is_gone && self.source(side) != ReadFrom::Nowhere,
             Action::Write => !program.is_gone && self.sink(side) != WriteTo::Nowhere,
             Action::Lie(lie) => side == 0 && self.forge(lie).is_some(),
             Action::Kill => !program.is_gone || is_engaged,
-            Action::CutLink => side == 0 && self.pipe.is_mirrored && !self.pipe.is_cut,
+            Action::CutLink => side == 0 && self.scenario.is_mirrored() && !pipe.is_cut(),
             _ if end.tape.is_some() => false,
-            Action::Rest => end.is_guarded && end.window.is_some() && half.outgoing.unread() == 0,
+            Action::Rest => {
+                end.is_guarded && end.window.is_some() && pipe.outgoing(side).unread() == 0
+            }
             Action::Timer => end.stream.as_ref().and_then(Stream::deadline).is_some(),
             Action::PartingTimer => is_engaged && end.has_returned(),
             Action::Leave => is_engaged && end.errand == Errand::None,
@@ -284,49 +280,60 @@ impl World {
         }
     }
 
-    fn possible(&self, actions: impl Iterator<Item = Action>) -> impl Iterator<Item = Move> {
-        actions
-            .flat_map(|action| [(0, action), (1, action)])
-            .filter(|&(side, action)| self.is_possible(side.into(), action))
-            .map(|(side, action)| Move {
-                side,
-                action,
-                pause_after: None,
-            })
-    }
-
     /// All that can happen next, without pauses.
     pub fn moves(&self) -> impl Iterator<Item = Move> {
         let upsets = Action::UPSETS.into_iter().filter(|_| self.upsets > 0);
         let lies = Lie::ALL.into_iter().filter(|_| self.lies > 0);
-        self.possible(
-            Action::ROUTINE
-                .into_iter()
-                .chain(lies.map(Action::Lie))
-                .chain(upsets),
-        )
+        let actions = Action::ROUTINE.into_iter().chain(lies.map(Action::Lie));
+        at_either_side(actions.chain(upsets)).filter(|&next| self.is_possible(next))
     }
 
-    /// What is bound to happen if nothing else does. Timers come last.
-    pub(crate) fn duty(&self) -> Option<Move> {
+    /// Does one thing that is bound to happen if nothing else does, and says whether there was any.
+    /// Timers come last. `log` also gets the steps that turned out to change nothing.
+    pub(crate) fn do_duty(&mut self, log: impl FnMut(Move)) -> bool {
         let timers = [Action::PartingTimer, Action::Timer];
-        let actions = Action::ROUTINE.into_iter().chain(timers);
-        self.possible(actions).find(|&next| match next.action {
+        self.do_first_due(Action::ROUTINE.into_iter().chain(timers), log)
+    }
+
+    fn do_first_due(
+        &mut self,
+        actions: impl Iterator<Item = Action>,
+        mut log: impl FnMut(Move),
+    ) -> bool {
+        for next in at_either_side(actions) {
+            if !self.is_possible(next) || !self.is_due(next) {
+                continue;
+            }
+            log(next);
+            if next.action != Action::Step {
+                self.apply(next);
+                return true;
+            } else if self.is_changed_by(next) {
+                return true;
+            }
+        }
+        false
+    }
+
+    fn is_due(&self, next: Move) -> bool {
+        let side = usize::from(next.side);
+        match next.action {
             Action::Write | Action::Rest => false,
+            Action::Link(chore) => self.pipe.is_due(side, chore),
             // Bytes that stay unread make the watchdog ask for a return, and that word is lost.
             Action::NoticeDeadLink => {
-                let side = usize::from(next.side);
-                self.pipe.halves[side].has_lost_message
-                    || (self.ends[side].window.is_some()
-                        && self.pipe.halves[side].outgoing.unread() > 0)
-            }
-            Action::Step => {
-                let mut after = self.clone();
-                after.apply(next);
-                after.fingerprint() != self.fingerprint()
+                self.pipe.has_lost_message(side)
+                    || (self.ends[side].window.is_some() && self.pipe.outgoing(side).unread() > 0)
             }
             _ => true,
-        })
+        }
+    }
+
+    /// Makes the move, and says whether it changed anything.
+    pub(crate) fn is_changed_by(&mut self, next: Move) -> bool {
+        let before = self.fingerprint();
+        self.apply(next);
+        self.fingerprint() != before || self.violation.is_some()
     }
 
     pub(crate) fn may_pause(&self, next: Move) -> bool {
@@ -349,9 +356,9 @@ impl World {
         self.upsets = self.upsets.saturating_sub(action.is_upset().into());
         match action {
             Action::DeliverTcp => self.tcp.deliver(side),
-            Action::DeliverLink => self.pipe.deliver(side),
+            Action::Link(chore) => self.risk_link(|pipe| pipe.perform(side, chore)),
             Action::NoticeTcp => self.notice_tcp(side),
-            Action::NoticeDeadLink => self.pipe.apply(side, Message::Close),
+            Action::NoticeDeadLink => self.pipe.notice_cut(side),
             Action::Step => {}
             Action::Unpark => self.ends[side].is_parked = false,
             Action::Read => {
@@ -363,7 +370,7 @@ impl World {
             Action::Lie(lie) => {
                 self.lies -= 1;
                 if let Some(message) = self.forge(lie) {
-                    self.pipe.apply(0, message);
+                    self.pipe.impersonate(message);
                 }
             }
             Action::Timer => self.fire_timer(side),
@@ -385,20 +392,29 @@ impl World {
                 (self.programs[side].is_gone, self.may_reset) = (true, true);
                 self.kill(side);
             }
-            Action::CutLink => {
-                self.may_doubt |= !self.ends.iter().all(End::is_steady);
-                self.pipe.cut();
-            }
+            Action::CutLink => self.risk_link(P::cut),
         }
         if must_step {
             self.advance(side, next.pause_after);
             self.pauses -= u8::from(next.pause_after.is_some() && self.is_paused(next.side));
         }
         self.finish_closing(side);
-        if self.scenario.has_impostor() && self.pipe.halves[0].is_released {
+        if self.scenario.has_impostor() && self.pipe.incoming(1).head > 0 {
             self.violate(Violation::ImpostorTookPart);
         }
+        if self.pipe.has_erred() {
+            self.violate(Violation::LinkErred);
+        }
         self.forget_the_past();
+    }
+
+    /// Does something that may end the link, as its own timers can.
+    fn risk_link(&mut self, act: impl FnOnce(&mut P)) {
+        let was_cut = self.pipe.is_cut();
+        act(&mut self.pipe);
+        if self.pipe.is_cut() && !was_cut {
+            self.may_doubt |= !self.ends.iter().all(End::is_steady);
+        }
     }
 
     /// Makes states that differ only in what nobody will look at again the same.
@@ -406,13 +422,12 @@ impl World {
         for side in [0, 1] {
             if self.ends[side].stream.is_none() {
                 self.tcp.0[side].has_event = false;
-                self.pipe.halves[side].far_status = Default::default();
-                self.pipe.halves[1 - side].in_flight.clear();
+                self.pipe.forget(side);
             }
         }
     }
 
-    /// Judges a world with no [duty](Self::duty) left.
+    /// Judges a world with no [duty](Self::do_duty) left.
     pub(crate) fn check_rest(&self) -> Option<Violation> {
         [0, 1].into_iter().find_map(|side| {
             let end = &self.ends[side];

@@ -6,6 +6,7 @@
 //! - Inline data is limited to about 100 bytes, and an empty request has none.
 //! - A write with immediate must find a receive, since a retry would cost 655 ms.
 //! - Bytes land in any order: they are there only once their completion has been polled.
+//! - A request can land long before its sender hears so, and the sender may never hear.
 //! - A full completion queue is fatal, and a failure flushes every request, signalled or not.
 //! - Notification is one-shot, and ignores completions that are already queued.
 
@@ -48,6 +49,8 @@ enum Entry {
 struct Adapter {
     shape: Shape,
     in_flight: VecDeque<Request>,
+    /// The signalled requests that have landed, and whose acknowledgements are on their way.
+    landed: VecDeque<u64>,
     receives: u32,
     completions: VecDeque<Entry>,
     armed: Option<Notify>,
@@ -82,6 +85,18 @@ struct State {
 
 impl State {
     fn carry(&mut self, from: usize) -> bool {
+        let has_landed = self.land(from);
+        while self.acknowledge(from) {}
+        has_landed
+    }
+
+    fn acknowledge(&mut self, end: usize) -> bool {
+        let adapter = &mut self.adapters[end];
+        let id = adapter.landed.pop_front();
+        id.map(|id| adapter.complete(Entry::Sent(id))).is_some()
+    }
+
+    fn land(&mut self, from: usize) -> bool {
         if self.adapters[1 - from].failed {
             return false;
         }
@@ -96,9 +111,7 @@ impl State {
         } else {
             assert_eq!(request.write.len, 0, "bytes that no completion announces");
         }
-        if let Some(id) = signal {
-            self.adapters[from].complete(Entry::Sent(id));
-        }
+        self.adapters[from].landed.extend(signal);
         true
     }
 }
@@ -115,6 +128,7 @@ impl Fabric {
             adapters: [(); 2].map(|()| Adapter {
                 shape,
                 in_flight: VecDeque::new(),
+                landed: VecDeque::new(),
                 receives: shape.depth,
                 completions: VecDeque::new(),
                 armed: None,
@@ -148,12 +162,31 @@ impl Fabric {
         self.lock().carry(from)
     }
 
+    /// The first half of [`Self::carry`]: the request reaches the other end.
+    pub fn land(&self, from: usize) -> bool {
+        self.lock().land(from)
+    }
+
+    /// The second half: the oldest signalled request that has landed completes.
+    pub fn acknowledge(&self, end: usize) -> bool {
+        self.lock().acknowledge(end)
+    }
+
+    pub fn can_land(&self, from: usize) -> bool {
+        let adapters = &self.lock().adapters;
+        !adapters[from].in_flight.is_empty() && !adapters[1 - from].failed
+    }
+
+    pub fn is_owed_completion(&self, end: usize) -> bool {
+        !self.lock().adapters[end].landed.is_empty()
+    }
+
     /// Puts one end into the error state. The other one's requests then go unanswered.
     pub fn fail(&self, end: usize) {
         let adapter = &mut self.lock().adapters[end];
         adapter.failed = true;
-        let outstanding = adapter.in_flight.drain(..).count() as u32;
-        for _ in 0..outstanding + std::mem::take(&mut adapter.receives) {
+        let outstanding = adapter.in_flight.drain(..).count() + adapter.landed.drain(..).count();
+        for _ in 0..outstanding as u32 + std::mem::take(&mut adapter.receives) {
             adapter.complete(Entry::Flushed);
         }
     }
