@@ -11,6 +11,7 @@ use libc::{
 use super::{Both, Direction};
 use crate::stream::{ReadFrom, WriteTo};
 use crate::sys::tcp;
+use crate::transport::bell::Ticket;
 use crate::transport::doorbell::{Interest, Slot};
 use crate::transport::{End, Pipe};
 
@@ -28,7 +29,8 @@ impl View {
     const WRITES_RING: u8 = 4;
     const WRITES_TCP: u8 = 8;
     const TCP_ENDED: u8 = 16;
-    const OVER: Self = Self(32 | Self::READS_TCP | Self::WRITES_TCP);
+    const IS_OVER: u8 = 32;
+    const OVER: Self = Self(Self::IS_OVER | Self::READS_TCP | Self::WRITES_TCP);
 
     pub fn new(read_from: ReadFrom, write_to: WriteTo, has_tcp_ended: bool) -> Self {
         let reads = match read_from {
@@ -85,6 +87,8 @@ pub struct Session {
     /// Moves when a write finds no room, and when TCP says that it has some again.
     pub(super) output_edges: AtomicU32,
     taken_slots: AtomicU8,
+    /// The doorbell's tickets, out of the peer's reach. Zero in a slot that has none.
+    tickets: [AtomicU64; Slot::FOR_TICKETS as usize],
     nonblocking: AtomicBool,
     /// This end has written since its reader last asked.
     has_answered: AtomicBool,
@@ -101,6 +105,7 @@ impl Session {
             tcp_input_edges: AtomicU32::new(0),
             output_edges: AtomicU32::new(0),
             taken_slots: AtomicU8::new(0),
+            tickets: Default::default(),
             nonblocking: AtomicBool::new(false),
             has_answered: AtomicBool::new(false),
             timeouts: Both::default(),
@@ -177,7 +182,15 @@ impl Session {
         if may_have_written && changed & (View::WRITES_RING | View::WRITES_TCP) != 0 {
             self.output_edges.fetch_add(1, SeqCst);
         }
-        if changed != 0 {
+        if changed & (View::TCP_ENDED | View::IS_OVER) != 0 {
+            // A peer that overwrites the doorbell must not hide the end from those who sleep on it.
+            self.changes.fetch_add(1, SeqCst);
+            let tickets = self
+                .tickets
+                .iter()
+                .map(|ticket| Ticket(ticket.load(SeqCst)));
+            (self.end().doorbell()).ring_regardless(tickets.filter(|ticket| ticket.0 != 0));
+        } else if changed != 0 {
             self.announce();
         }
     }
@@ -302,7 +315,14 @@ impl Session {
         free(taken).map(Slot)
     }
 
+    /// As [`Doorbell::arm`](crate::transport::doorbell::Doorbell::arm).
+    pub fn arm(&self, slot: Slot, interest: Interest, ticket: Ticket) {
+        self.tickets[usize::from(slot.0)].store(ticket.0, Relaxed);
+        self.end().doorbell().arm(slot, interest, ticket);
+    }
+
     pub fn give_back(&self, slot: Slot) {
+        self.tickets[usize::from(slot.0)].store(0, Relaxed);
         self.end().doorbell().disarm(slot);
         self.taken_slots.fetch_and(!(1 << slot.0), AcqRel);
     }

@@ -125,11 +125,20 @@ impl Doorbell {
                     if ticket.note() & ONCE_PER_SLEEP != 0
                         && LAST_RUNG.replace(ticket.0) == ticket.0 => {}
                 Some(ticket) => _ = ticket.ring(),
-                None => {
-                    self.sequence.fetch_add(1, SeqCst);
-                    let _ = futex::wake(&self.sequence, futex::Flags::empty(), i32::MAX as u32);
-                }
+                None => self.wake_futex(),
             }
         }
+    }
+
+    /// Wakes every sleeper, whatever the other end has written here. `tickets` are private copies.
+    pub fn ring_regardless(&self, tickets: impl Iterator<Item = Ticket>) {
+        self.armed.swap(0, SeqCst);
+        tickets.for_each(|ticket| _ = ticket.ring());
+        self.wake_futex();
+    }
+
+    fn wake_futex(&self) {
+        self.sequence.fetch_add(1, SeqCst);
+        let _ = futex::wake(&self.sequence, futex::Flags::empty(), i32::MAX as u32);
     }
 }

@@ -116,7 +116,7 @@ impl<'a> Armed<'a> {
         for (session, interest) in waits {
             let slot = session.take_slot()?;
             armed.slots.push((session, slot));
-            session.end().doorbell().arm(slot, interest, armed.ticket);
+            session.arm(slot, interest, armed.ticket);
         }
         Doorbell::fence_after_arming();
         Some(armed)

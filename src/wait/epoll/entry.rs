@@ -173,11 +173,7 @@ impl Entry {
                 Session::interest(wanted)
             };
         managed.disarm();
-        managed
-            .session
-            .end()
-            .doorbell()
-            .arm(managed.slot, interest, ticket);
+        managed.session.arm(managed.slot, interest, ticket);
         // The lack may have come just before the arming.
         if wanted & WRITABLE != 0
             && (managed.output != Some(managed.session.edges().output)
@@ -185,8 +181,6 @@ impl Entry {
         {
             managed
                 .session
-                .end()
-                .doorbell()
                 .arm(managed.slot, Session::interest(wanted), ticket);
         }
     }
