@@ -125,3 +125,22 @@ fn an_impossible_offset_resets_only_its_own_stream() {
         assert_eq!(reason, Some(Reason::ProtocolViolation.to_string()));
     });
 }
+
+fn assert_hostile_streams_end(role: &str) {
+    beside_an_honest_client(role, |_, server, streams| {
+        let streams: usize = streams.parse().unwrap();
+        wait_until("every hostile stream has ended", || {
+            server.stdout().matches("ended").count() == streams
+        });
+    });
+}
+
+#[test]
+fn nonsense_all_over_a_segment_ends_only_its_own_stream() {
+    assert_hostile_streams_end("scribble");
+}
+
+#[test]
+fn a_wiped_doorbell_does_not_hide_the_end_of_a_stream() {
+    assert_hostile_streams_end("muffle");
+}

@@ -8,13 +8,17 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 
 use sdpx_core::stream::{Status, WIRE_VERSION};
+use sdpx_core::transport::doorbell::{Doorbell, Interest};
 use sdpx_core::transport::ring::{CAPACITY, Producer};
 use sdpx_core::transport::{End, Segment, Side};
 use sdpx_tests::wait_until;
 
 use crate::channel::{Channel, listen};
+use crate::programs::WAYS_TO_WAIT;
 use crate::{CLIENT, connect_from};
 
+/// Where the doorbell lies in each half of a segment.
+const DOORBELL: u64 = 128;
 const GREETING: [u8; 1234] = [7; 1234];
 
 /// A stream whose server has echoed [`GREETING`] through the segment.
@@ -68,6 +72,22 @@ pub fn corrupt() {
     end.alert_far_side();
     let error = stream.read_to_end(&mut Vec::new()).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::ConnectionReset);
+}
+
+/// Prints how many streams it made.
+pub fn muffle() {
+    for serial in 1..=WAYS_TO_WAIT {
+        let (_stream, _, file) = upgraded(serial);
+        let server = Segment::open(&file).unwrap().end(Side::Second);
+        wait_until("the server sleeps", || {
+            server.doorbell().has_sleepers(Interest::DATA)
+        });
+        let place = file.metadata().unwrap().len() / 2 + DOORBELL;
+        file.write_all_at(&[0; size_of::<Doorbell>()], place)
+            .unwrap();
+        assert!(!server.doorbell().has_sleepers(Interest::ALL));
+    }
+    println!("{WAYS_TO_WAIT}");
 }
 
 /// Prints how many streams it made.

@@ -34,6 +34,8 @@ enum Role {
     Corrupt,
     /// Be a true client many times, and write nonsense all over each segment
     Scribble,
+    /// Be a true client, wipe out the word that the server sleeps, and close
+    Muffle,
 }
 
 fn connect_from(address: SocketAddr) -> TcpStream {
@@ -63,5 +65,6 @@ fn main() {
         Role::Forward => stranger::forward(),
         Role::Corrupt => hostile::corrupt(),
         Role::Scribble => hostile::scribble(),
+        Role::Muffle => hostile::muffle(),
     }
 }

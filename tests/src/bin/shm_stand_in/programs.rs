@@ -2,7 +2,7 @@
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::path::Path;
 use std::thread;
 use std::time::Duration;
@@ -10,6 +10,9 @@ use std::time::Duration;
 use sdpx_tests::wait_until;
 
 use crate::{CLIENT, SERVER, connect_from};
+
+/// In a read, in `poll` and in `epoll_wait`.
+pub const WAYS_TO_WAIT: u16 = 3;
 
 /// Without the library this fails, and changes nothing.
 fn ask_for_upgrade(stream: &TcpStream) {
@@ -20,10 +23,49 @@ fn ask_for_upgrade(stream: &TcpStream) {
     unsafe { libc::setsockopt(stream.as_raw_fd(), SOL_SDPX, SDPX_TRANSPORT, fast, 4) };
 }
 
+/// A wait for input before each read. Consecutive ports get each way of sleeping in turn.
+fn waiter(stream: &TcpStream, port: u16) -> Box<dyn Fn()> {
+    let fd = stream.as_raw_fd();
+    match (port - CLIENT.port()) % WAYS_TO_WAIT {
+        0 => Box::new(|| {}),
+        1 => Box::new(move || {
+            let mut entry = libc::pollfd {
+                fd,
+                events: libc::POLLIN,
+                revents: 0,
+            };
+            // SAFETY: there is one entry.
+            assert_eq!(unsafe { libc::poll(&mut entry, 1, -1) }, 1);
+        }),
+        _ => {
+            let mut event = libc::epoll_event {
+                events: libc::EPOLLIN as u32,
+                u64: 0,
+            };
+            // SAFETY: the set's descriptor is new, and the event outlives the call.
+            let set = unsafe {
+                let set = libc::epoll_create1(0);
+                assert_eq!(libc::epoll_ctl(set, libc::EPOLL_CTL_ADD, fd, &mut event), 0);
+                OwnedFd::from_raw_fd(set)
+            };
+            Box::new(move || {
+                let mut event = event;
+                // SAFETY: there is room for one event.
+                assert_eq!(
+                    unsafe { libc::epoll_wait(set.as_raw_fd(), &mut event, 1, -1) },
+                    1
+                );
+            })
+        }
+    }
+}
+
 fn echo(mut stream: TcpStream) -> std::io::Result<()> {
     ask_for_upgrade(&stream);
+    let wait = waiter(&stream, stream.peer_addr()?.port());
     let mut buffer = vec![0; 1 << 16];
     loop {
+        wait();
         match stream.read(&mut buffer)? {
             0 => return Ok(()),
             length => stream.write_all(&buffer[..length])?,
