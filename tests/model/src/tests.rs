@@ -119,7 +119,7 @@ fn a_million_schedules_are_sound() {
 
 #[test]
 fn seeded_schedules_over_verbs_are_sound() {
-    run_schedules::<Real>(3000);
+    run_schedules::<Real>(5000);
 }
 
 #[test]

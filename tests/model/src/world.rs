@@ -356,7 +356,13 @@ impl<P: Pipe> World<P> {
         self.upsets = self.upsets.saturating_sub(action.is_upset().into());
         match action {
             Action::DeliverTcp => self.tcp.deliver(side),
-            Action::Link(chore) => self.risk_link(|pipe| pipe.perform(side, chore)),
+            Action::Link(chore) => {
+                // A link that has failed one way can still ask a question, and lose the answer.
+                if chore == Chore::Deliver && self.pipe.is_cut() {
+                    self.allow_doubt();
+                }
+                self.risk_link(|pipe| pipe.perform(side, chore));
+            }
             Action::NoticeTcp => self.notice_tcp(side),
             Action::NoticeDeadLink => self.pipe.notice_cut(side),
             Action::Step => {}
@@ -413,8 +419,12 @@ impl<P: Pipe> World<P> {
         let was_cut = self.pipe.is_cut();
         act(&mut self.pipe);
         if self.pipe.is_cut() && !was_cut {
-            self.may_doubt |= !self.ends.iter().all(End::is_steady);
+            self.allow_doubt();
         }
+    }
+
+    fn allow_doubt(&mut self) {
+        self.may_doubt |= !self.ends.iter().all(End::is_steady);
     }
 
     /// Makes states that differ only in what nobody will look at again the same.
