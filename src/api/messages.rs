@@ -14,18 +14,19 @@ use crate::sys::{Buffers, Critical, real};
 ///
 /// # Safety
 /// The message's control data is valid.
-unsafe fn passed_descriptors(message: &msghdr, mut visit: impl FnMut(RawFd)) {
+pub unsafe fn passed_descriptors(message: &msghdr, mut visit: impl FnMut(RawFd)) {
     // SAFETY: libc's macros stay within the control data, and so does the bound on each part.
     unsafe {
         let end = message.msg_control as usize + message.msg_controllen;
         let mut part = libc::CMSG_FIRSTHDR(message);
         while let Some(header) = part.as_ref() {
+            // The kernel refuses the whole message, and libc's macro would wrap around.
+            if header.cmsg_len > end - part as usize {
+                break;
+            }
             if (header.cmsg_level, header.cmsg_type) == (libc::SOL_SOCKET, libc::SCM_RIGHTS) {
                 let data = libc::CMSG_DATA(part);
-                let length = (part as usize)
-                    .saturating_add(header.cmsg_len)
-                    .min(end)
-                    .saturating_sub(data as usize);
+                let length = header.cmsg_len.saturating_sub(size_of::<libc::cmsghdr>());
                 (0..length / size_of::<RawFd>())
                     .for_each(|index| visit(data.cast::<RawFd>().add(index).read_unaligned()));
             }

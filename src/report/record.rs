@@ -45,11 +45,13 @@ impl ByteCounts {
     }
 
     pub fn add(&mut self, transport: Transport, bytes: u64) {
-        match transport {
-            Transport::Tcp => self.tcp += bytes,
-            Transport::Shm => self.shm += bytes,
-            Transport::Rdma => self.rdma += bytes,
-        }
+        let count = match transport {
+            Transport::Tcp => &mut self.tcp,
+            Transport::Shm => &mut self.shm,
+            Transport::Rdma => &mut self.rdma,
+        };
+        // Another process may have chosen the number.
+        *count = count.saturating_add(bytes);
     }
 }
 

@@ -122,7 +122,8 @@ pub struct Info {
 impl Info {
     /// What the program has handed to the socket.
     pub fn written(&self) -> u64 {
-        (self.bytes_sent + u64::from(self.notsent_bytes)).saturating_sub(self.bytes_retransmitted)
+        (self.bytes_sent.saturating_add(self.notsent_bytes.into()))
+            .saturating_sub(self.bytes_retransmitted)
     }
 }
 

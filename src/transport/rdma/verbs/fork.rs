@@ -63,16 +63,24 @@ pub fn after_fork_in_child() {
 /// keep its parent's context open, and with it block the device's removal.
 fn unmap_queues() {
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
-    let range = |line: &str| {
-        let (start, end) = line.split(' ').next()?.split_once('-')?;
-        let address = |digits| usize::from_str_radix(digits, 16).ok();
-        Some(address(start)?..address(end)?)
-    };
-    let is_queue = |line: &&str| line.contains(" /dev/infiniband/uverbs");
-    for range in maps.lines().filter(is_queue).filter_map(range) {
+    for range in queue_mappings(&maps) {
         // SAFETY: the mapping belongs to a verbs context of the parent, which no child may use.
         let _ = unsafe {
             rustix::mm::munmap(std::ptr::without_provenance_mut(range.start), range.len())
         };
     }
+}
+
+/// The addresses at which a process's `maps` shows a verbs device.
+pub fn queue_mappings(maps: &str) -> impl Iterator<Item = std::ops::Range<usize>> {
+    let range = |line: &str| {
+        let (start, end) = line.split(' ').next()?.split_once('-')?;
+        let address = |digits| usize::from_str_radix(digits, 16).ok();
+        Some(address(start)?..address(end)?)
+    };
+    let is_queue = |line: &&str| {
+        let path = line.split_ascii_whitespace().nth(5);
+        path.is_some_and(|path| path.starts_with("/dev/infiniband/uverbs"))
+    };
+    maps.lines().filter(is_queue).filter_map(range)
 }
