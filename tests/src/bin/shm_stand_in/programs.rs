@@ -51,10 +51,8 @@ fn waiter(stream: &TcpStream, port: u16) -> Box<dyn Fn()> {
             Box::new(move || {
                 let mut event = event;
                 // SAFETY: there is room for one event.
-                assert_eq!(
-                    unsafe { libc::epoll_wait(set.as_raw_fd(), &mut event, 1, -1) },
-                    1
-                );
+                let count = unsafe { libc::epoll_wait(set.as_raw_fd(), &mut event, 1, -1) };
+                assert_eq!(count, 1);
             })
         }
     }
