@@ -72,6 +72,17 @@ pub enum Found {
     Nothing,
 }
 
+impl Found {
+    pub fn in_reply(bytes: &[u8]) -> Self {
+        match Reply::read_from_prefix(bytes) {
+            Ok((reply, _)) if reply.header.kind != SOCK_DIAG_BY_FAMILY => Self::Nothing,
+            Ok((reply, _)) if reply.state == LISTENING => Self::Listener,
+            Ok((Reply { inode, owner, .. }, _)) => Self::Connection { inode, owner },
+            Err(_) => Self::Nothing,
+        }
+    }
+}
+
 /// Asks about one socket, or else about all that are in `states`, with their `tcp_info`. The answer
 /// is read from the socket that this gives.
 pub fn ask(family: libc::c_int, states: u32, id: Option<SocketId>) -> Result<OwnedFd, Errno> {
@@ -121,15 +132,5 @@ pub fn look_up(Endpoints { local, peer }: Endpoints) -> Result<Found, Errno> {
     let kernel = ask(family, u32::MAX, Some(id))?;
     let mut bytes = [0; 512];
     let (length, _) = net::recv(&kernel, &mut bytes, RecvFlags::DONTWAIT)?;
-    Ok(match Reply::read_from_prefix(&bytes[..length]) {
-        Ok((reply, _)) if reply.header.kind != SOCK_DIAG_BY_FAMILY => Found::Nothing,
-        Ok((
-            Reply {
-                state: LISTENING, ..
-            },
-            _,
-        )) => Found::Listener,
-        Ok((Reply { inode, owner, .. }, _)) => Found::Connection { inode, owner },
-        Err(_) => Found::Nothing,
-    })
+    Ok(Found::in_reply(&bytes[..length]))
 }

@@ -2,7 +2,7 @@
 
 mod client;
 mod end;
-mod protocol;
+pub mod protocol;
 mod results;
 mod server;
 

@@ -1,8 +1,8 @@
 //! `sdpx doctor`.
 
-mod checks;
-mod finding;
-mod machine;
+pub mod checks;
+pub mod finding;
+pub mod machine;
 mod path;
 mod sysfs;
 

@@ -1,8 +1,8 @@
 //! `sdpx run`.
 
-mod inspect;
+pub mod inspect;
 mod signals;
-mod summary;
+pub mod summary;
 
 use std::ffi::OsString;
 use std::io;

@@ -73,7 +73,7 @@ impl Group {
 }
 
 /// One row for the streams of each program that fared alike.
-fn render(records: impl Iterator<Item = StreamRecord>) -> io::Result<String> {
+pub fn render(records: impl Iterator<Item = StreamRecord>) -> io::Result<String> {
     let mut all = Group::default();
     let mut groups = BTreeMap::<_, Group>::new();
     for record in records {

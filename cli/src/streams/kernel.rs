@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::ops::ControlFlow;
 
 use rustix::net::{self, RecvFlags};
 use sdpx_core::sys::diag::{self, Header, INET_DIAG_INFO, LISTENING, Reply, SOCK_DIAG_BY_FAMILY};
@@ -54,21 +55,28 @@ impl Sockets {
         let mut buffer = vec![0; 64 << 10];
         loop {
             let (length, _) = net::recv(&socket, &mut buffer[..], RecvFlags::empty())?;
-            let mut rest = &buffer[..length];
-            while let Ok((header, _)) = Header::read_from_prefix(rest) {
-                let message = take(&mut rest, 0, header.length as usize)
-                    .filter(|message| message.len() >= size_of::<Header>())
-                    .ok_or(io::ErrorKind::InvalidData)?;
-                if header.kind != SOCK_DIAG_BY_FAMILY {
-                    // NLMSG_DONE and NLMSG_ERROR both start with zero or a negated errno.
-                    return match i32::read_from_prefix(&message[size_of::<Header>()..]) {
-                        Ok((code @ ..0, _)) => Err(io::Error::from_raw_os_error(-code)),
-                        _ => Ok(()),
-                    };
-                }
-                self.add(message);
+            if self.add_datagram(&buffer[..length])?.is_break() {
+                return Ok(());
             }
         }
+    }
+
+    /// Breaks at the end of the dump.
+    pub fn add_datagram(&mut self, mut rest: &[u8]) -> io::Result<ControlFlow<()>> {
+        while let Ok((header, _)) = Header::read_from_prefix(rest) {
+            let message = take(&mut rest, 0, header.length as usize)
+                .filter(|message| message.len() >= size_of::<Header>())
+                .ok_or(io::ErrorKind::InvalidData)?;
+            if header.kind != SOCK_DIAG_BY_FAMILY {
+                // NLMSG_DONE and NLMSG_ERROR both start with zero or a negated errno.
+                return match i32::read_from_prefix(&message[size_of::<Header>()..]) {
+                    Ok((code @ ..0, _)) => Err(io::Error::from_raw_os_error(code.saturating_neg())),
+                    _ => Ok(ControlFlow::Break(())),
+                };
+            }
+            self.add(message);
+        }
+        Ok(ControlFlow::Continue(()))
     }
 
     fn add(&mut self, message: &[u8]) -> Option<()> {

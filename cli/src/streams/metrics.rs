@@ -23,7 +23,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn render(survey: &Survey, per_stream: bool) -> String {
+pub fn render(survey: &Survey, per_stream: bool) -> String {
     let mut streams = Metric::gauge("sdpx_streams", "Live streams, by the transport in use.");
     let mut reasons = Metric::gauge("sdpx_streams_on_tcp", "Live streams on TCP, by reason.");
     let mut bytes = Metric::gauge(

@@ -3,8 +3,8 @@
 pub mod kernel;
 pub mod ls;
 pub mod metrics;
-mod process;
-mod status;
+pub mod process;
+pub mod status;
 pub mod top;
 
 use std::collections::{BTreeMap, HashSet};

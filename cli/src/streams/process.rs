@@ -26,15 +26,16 @@ impl Process {
     pub fn all() -> io::Result<Vec<Self>> {
         let mut all: Vec<_> = fs::read_dir("/proc")?
             .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
-            .filter_map(Self::read)
+            .filter_map(|pid| Self::read(pid, |name| fs::read(format!("/proc/{pid}/{name}"))))
             .collect();
         all.sort_by_key(|process| process.pid);
         Ok(all)
     }
 
-    fn read(pid: u32) -> Option<Self> {
+    /// `file` reads from the process's folder.
+    pub fn read(pid: u32, file: impl Fn(&str) -> io::Result<Vec<u8>>) -> Option<Self> {
         let text = |name| {
-            let bytes = fs::read(format!("/proc/{pid}/{name}"))?;
+            let bytes = file(name)?;
             io::Result::Ok(String::from_utf8_lossy(&bytes).into_owned())
         };
         let status = text("status").ok()?;

@@ -30,15 +30,17 @@ pub fn ask(process: &Process) -> io::Result<Answer> {
         return Ok(Answer::NoSocket);
     };
     let bytes = read_until(socket, deadline).map_err(explain)?;
-    serde_json::Deserializer::from_slice(&bytes)
-        .into_iter()
-        .map(|record| {
-            let pid = process.pid;
-            Ok(StreamRecord { pid, ..record? })
-        })
-        .collect::<io::Result<_>>()
+    parse(&bytes, process.pid)
         .map(Answer::Streams)
         .map_err(explain)
+}
+
+/// A process in a container knows itself by another id than `pid`.
+pub fn parse(answer: &[u8], pid: u32) -> io::Result<Vec<StreamRecord>> {
+    serde_json::Deserializer::from_slice(answer)
+        .into_iter()
+        .map(|record| Ok(StreamRecord { pid, ..record? }))
+        .collect()
 }
 
 fn connect(process: &Process) -> io::Result<Option<UnixStream>> {

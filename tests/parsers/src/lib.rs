@@ -1,14 +1,18 @@
-//! Each function takes any bytes, and panics if the library mishandles them.
+//! Each function takes any bytes, and panics if sdpx mishandles them.
 //!
 //! `fuzz/` runs them under libFuzzer, and the tests here on seeded changes to valid input.
 
+mod command;
+mod host_files;
+mod kernel;
+mod neighbour;
 mod segment;
 mod switch;
 #[cfg(test)]
 mod tests;
 
 use std::ffi::{OsStr, OsString};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 
 use rustix::fs::{MemfdFlags, memfd_create};
@@ -18,6 +22,10 @@ use sdpx_core::discovery::remote::messages::{self, Query, Reply, Step, Terms};
 use sdpx_core::report::Inert;
 use sdpx_core::transport::rdma::frame::{self, Writer};
 
+pub use command::{arguments, bench_request, process_files, program_file, stream_records};
+pub use host_files::host_files;
+pub use kernel::{cm_event, control_data, memory_map, sock_diag};
+pub use neighbour::{bell_notes, meeting};
 pub use segment::segment;
 pub use switch::switch;
 
@@ -33,6 +41,12 @@ impl Words<'_> {
         bytes
     }
 
+    /// A length, and up to that many bytes.
+    fn datagram(&mut self) -> &[u8] {
+        let length = usize::from(self.byte() % 32).min(self.0.len());
+        self.0.split_off(..length).expect("no more than there is")
+    }
+
     fn byte(&mut self) -> u8 {
         self.next::<1>()[0]
     }
@@ -45,6 +59,14 @@ impl Words<'_> {
             _ => u64::from_le_bytes(self.next()),
         }
     }
+}
+
+/// A file in memory that holds `contents`, and a path to it.
+fn file_with(contents: &[u8]) -> (OwnedFd, String) {
+    let file = memfd_create("input", MemfdFlags::CLOEXEC).expect("a file in memory");
+    rustix::io::write(&file, contents).expect("room in memory");
+    let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+    (file, path)
 }
 
 /// Settings with a fault accelerate nothing, and their messages cannot steer a terminal.
@@ -64,9 +86,7 @@ fn check_settings(lookup: &dyn Fn(&str) -> Option<OsString>) {
 
 /// A `libsdp.conf`.
 pub fn rules_file(input: &[u8]) {
-    let file = memfd_create("rules", MemfdFlags::CLOEXEC).expect("a file in memory");
-    rustix::io::write(&file, input).expect("room in memory");
-    let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+    let (_file, path) = file_with(input);
     check_settings(&|name| (name == variables::LIBSDP_CONFIG_FILE).then(|| path.as_str().into()));
 }
 
@@ -75,7 +95,9 @@ pub fn environment(input: &[u8]) {
     use variables::{APPS, LIBSDP_CONFIG_FILE, LOG, TRANSPORTS, UPGRADE};
     check_settings(&|name| {
         let lines = input.split(|&byte| byte == b'\n');
-        let mut values = [APPS, TRANSPORTS, UPGRADE, LOG].into_iter().zip(lines);
+        let mut values = [APPS, TRANSPORTS, UPGRADE, LOG, "JOURNAL_STREAM"]
+            .into_iter()
+            .zip(lines);
         match values.find(|(known, _)| *known == name) {
             Some((_, value)) => Some(OsStr::from_bytes(value).into()),
             None => (name == LIBSDP_CONFIG_FILE).then(|| "/dev/null".into()),

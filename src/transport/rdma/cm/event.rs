@@ -46,7 +46,7 @@ pub enum EventKind {
 }
 
 impl Event {
-    pub(super) fn new(channel: &Arc<Channel>, raw: &rdma_ucm_event_resp) -> Self {
+    pub fn new(channel: &Arc<Channel>, raw: &rdma_ucm_event_resp) -> Self {
         // SAFETY: both members of the union are plain integers, and all of it is initialised.
         let (service, data) = unsafe {
             if raw.uid == Service::LookUp as u64 {

@@ -4,19 +4,22 @@
 //! and they block a device's removal. The kernel's interface has no such cache, and a look-up
 //! through it loads no library.
 
-mod address;
+pub mod address;
 mod bindings;
 mod event;
 
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use rustix::fs::{Mode, OFlags};
 use rustix::io::{Errno, Result};
 
 use self::bindings::*;
-pub use self::bindings::{ib_uverbs_ah_attr as PathAttributes, ib_uverbs_qp_attr as QpAttributes};
+pub use self::bindings::{
+    ib_uverbs_ah_attr as PathAttributes, ib_uverbs_qp_attr as QpAttributes,
+    rdma_ucm_event_resp as RawEvent,
+};
 pub use self::event::{Event, EventKind, PrivateData};
 use crate::sys::{PrivateFd, real};
 
@@ -57,7 +60,14 @@ pub struct Channel(PrivateFd);
 impl Channel {
     pub fn open() -> Result<Arc<Self>> {
         let flags = OFlags::RDWR | OFlags::CLOEXEC | OFlags::NONBLOCK;
-        let fd = rustix::fs::open(c"/dev/infiniband/rdma_cm", flags, Mode::empty())?;
+        Self::over(rustix::fs::open(
+            c"/dev/infiniband/rdma_cm",
+            flags,
+            Mode::empty(),
+        )?)
+    }
+
+    pub fn over(fd: OwnedFd) -> Result<Arc<Self>> {
         Ok(Arc::new(Self(PrivateFd::new(fd)?)))
     }
 
