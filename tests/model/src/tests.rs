@@ -90,7 +90,11 @@ fn every_order_is_sound_at_larger_bounds() {
 /// `SDPX_SEED` replays one schedule.
 fn run_schedules<P: Pipe>(count: u64) {
     let run = |seed| {
-        let outcome = std::panic::catch_unwind(|| simulate::<P>(seed, None).unwrap().bytes_read());
+        // Printing a history replays it, which may panic, and must not do so inside a panic.
+        let outcome = std::panic::catch_unwind(|| match simulate::<P>(seed, None) {
+            Ok(world) => world.bytes_read(),
+            Err(failure) => std::panic::panic_any(format!("{failure:?}")),
+        });
         outcome.unwrap_or_else(|_| panic!("replay with SDPX_SEED={seed}"))
     };
     if let Ok(seed) = std::env::var("SDPX_SEED") {
