@@ -129,7 +129,8 @@ impl Control {
 
     fn hold_writes(&mut self, socket: &Socket, service: &Arc<Service>, hold: Hold) {
         let positions = self.fd().and_then(|fd| tcp::positions(fd).ok());
-        if positions.is_some_and(|at| at.phase == Phase::WriteClosed) {
+        let is_shut = |at: tcp::Positions| matches!(at.phase, Phase::WriteClosed | Phase::Over);
+        if self.closing.has_shut_writes || positions.is_some_and(is_shut) {
             // Writes must fail, not wait.
         } else if let Some(engagement) = &mut self.engagement {
             engagement.hold = engagement.hold.map(|old| Hold {

@@ -34,6 +34,8 @@ pub(super) struct Engagement {
     /// `None` until there is a peer.
     pub stream: Option<Stream>,
     pub hold: Option<Hold>,
+    /// The bytes that the program had read when it last wrote past a hold.
+    pub passed_hold_at: Option<u64>,
     /// As of the last view that waiters were shown.
     was_held_eagerly: bool,
     pub books: Books,
@@ -64,6 +66,12 @@ impl Engagement {
             WriteTo::Tcp if self.hold.is_some() => WriteTo::Nowhere,
             sink => sink,
         }
+    }
+
+    /// A socket that has just been writable or answered cannot be full, so a little may go on TCP.
+    pub fn may_pass_hold(&self, socket: &Socket) -> bool {
+        self.hold.is_some_and(|hold| !hold.is_eager)
+            && self.passed_hold_at != Some(socket.tcp_bytes[Direction::In].load(Relaxed))
     }
 
     pub fn transport(&self, direction: Direction) -> Transport {
@@ -184,7 +192,7 @@ impl Engagement {
         // An eager hold is invisible, and a write after `shutdown` fails without waiting.
         let is_held_eagerly = self.hold.is_some_and(|hold| hold.is_eager);
         let may_have_written = !std::mem::replace(&mut self.was_held_eagerly, is_held_eagerly);
-        let looks_like_tcp = is_fin_owed || is_held_eagerly;
+        let looks_like_tcp = is_fin_owed || is_held_eagerly || self.may_pass_hold(socket);
         let write_to = if looks_like_tcp {
             WriteTo::Tcp
         } else {
@@ -236,6 +244,7 @@ impl Control {
             service: Arc::clone(service),
             stream: has_peer.then(|| Stream::new(marks, now)),
             hold,
+            passed_hold_at: None,
             was_held_eagerly: hold.is_some_and(|hold| hold.is_eager),
             books: Books {
                 tcp: replaced

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use rustix::io::Errno;
@@ -156,6 +157,8 @@ pub enum WriteStep {
     Retry,
     /// Make the real call.
     Kernel(Parked),
+    /// Put a small part on TCP.
+    Trickle(Parked),
     /// Wait for room, as the socket's mode allows.
     Full(Arc<Session>),
     /// Wait for the session to change from this count, whatever the socket's mode: it is brief.
@@ -225,6 +228,10 @@ impl Socket {
                 WriteTo::Nowhere if engagement.hold.is_some_and(|hold| hold.is_eager) => {
                     let changes = session.changes();
                     WriteStep::Held(session, changes)
+                }
+                WriteTo::Nowhere if engagement.may_pass_hold(self) => {
+                    engagement.passed_hold_at = Some(self.tcp_bytes[Direction::In].load(Relaxed));
+                    WriteStep::Trickle(Parked::new(self, Direction::Out))
                 }
                 WriteTo::Nowhere => {
                     session.note_full();

@@ -171,7 +171,7 @@ mod rdma {
     fn random_calls() {
         let lab = Lab::acquire();
         for shape in ["sequence", "threads"] {
-            with_library(&lab.a, "random --seeds 20")
+            with_library(&lab.a, "random --seeds 300")
                 .arg(shape)
                 .deadline(LONG)
                 .run();

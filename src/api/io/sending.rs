@@ -22,6 +22,9 @@ const RING_SEND_FLAGS: c_int = MSG_DONTWAIT
     | libc::MSG_CONFIRM
     | MSG_WAITALL;
 
+/// As much as the smallest default send buffer of TCP's takes.
+const TRICKLE: usize = 16 << 10;
+
 const SPECIAL_FILE: Reason =
     Reason::KernelOnlyCall("sendfile from a file that cannot simply be read");
 
@@ -140,7 +143,7 @@ fn write_slowly(
     loop {
         match call.socket.next_write_step(call.critical) {
             WriteStep::Kernel(parked) if call.goes_in_pieces(source.remaining()) => {
-                call.done += write_piece(call, parked, &mut source)?
+                call.done += write_piece(call, parked, &mut source, TCP_PIECE)?
             }
             WriteStep::Kernel(parked) => return call.own_call(parked, source.buffers(), own),
             WriteStep::Shut if call.done == 0 => {
@@ -152,6 +155,9 @@ fn write_slowly(
             }
             WriteStep::Shut => return Ok(0),
             _ if source.remaining() == 0 => return Ok(0),
+            WriteStep::Trickle(parked) => {
+                call.done += write_piece(call, parked, &mut source, TRICKLE)?
+            }
             WriteStep::Retry => call.check_open()?,
             WriteStep::Full(session) => call.wait(&session)?,
             WriteStep::Held(session, changes) => call.wait_unseen(&session, changes)?,
@@ -163,7 +169,12 @@ fn write_slowly(
     }
 }
 
-fn write_piece(call: &mut Call, parked: Parked, source: &mut Source) -> Result<usize, Errno> {
+fn write_piece(
+    call: &mut Call,
+    parked: Parked,
+    source: &mut Source,
+    most: usize,
+) -> Result<usize, Errno> {
     let (fd, critical) = (call.borrow_fd(), call.critical);
     match source {
         Source::Memory(buffers) => {
@@ -174,7 +185,7 @@ fn write_piece(call: &mut Call, parked: Parked, source: &mut Source) -> Result<u
                 call.flags
             };
             let length = call.piece(parked, Some(*buffers), || {
-                buffers.try_tcp(libc::SYS_sendmsg, fd, TCP_PIECE, flags)
+                buffers.try_tcp(libc::SYS_sendmsg, fd, most, flags)
             })?;
             buffers.take(length, |_, _| ());
             Ok(length)
@@ -186,7 +197,7 @@ fn write_piece(call: &mut Call, parked: Parked, source: &mut Source) -> Result<u
         } => {
             let (offset, most) = (
                 offset.map_or(std::ptr::null_mut(), Cell::as_ptr),
-                TCP_PIECE.min(*remaining),
+                most.min(*remaining),
             );
             // `sendfile` has no flag against waiting, so a piece begins only when there is room.
             let length = call.piece(parked, None, || match tcp::events(fd) & (libc::POLLOUT | libc::POLLERR | libc::POLLHUP) {
