@@ -102,6 +102,9 @@ pub trait QueuePair: Send + 'static {
     /// Takes and acknowledges one event without blocking. Returns whether there was one.
     fn take_event(&mut self) -> Result<bool, Broken>;
 
+    /// Enters the error state, after which the adapter acknowledges no more of the peer's writes.
+    fn halt(&mut self);
+
     /// Readable while an event waits.
     fn event_fd(&self) -> RawFd;
 }

@@ -426,6 +426,17 @@ impl QueuePair for Queue {
         }
     }
 
+    fn halt(&mut self) {
+        let mut attributes = ibv_qp_attr {
+            qp_state: IBV_QPS_ERR,
+            ..Default::default()
+        };
+        let (verbs, mask) = (self.device.library, IBV_QP_STATE as c_int);
+        // SAFETY: the queue pair is alive, and the attributes outlast the call. It fails only where
+        // the device has gone, which halts it too.
+        uncancellable(|| unsafe { verbs.ibv_modify_qp(self.pair.as_ptr(), &mut attributes, mask) });
+    }
+
     fn event_fd(&self) -> RawFd {
         // SAFETY: the channel is alive.
         unsafe { (*self.channel.as_ptr()).fd }

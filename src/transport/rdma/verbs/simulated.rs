@@ -314,6 +314,10 @@ impl QueuePair for Simulated {
         Ok(is_taken)
     }
 
+    fn halt(&mut self) {
+        self.fabric.fail(self.end);
+    }
+
     fn event_fd(&self) -> RawFd {
         self.fabric.lock().adapters[self.end].events.as_raw_fd()
     }
