@@ -3,13 +3,21 @@
 use std::time::{Duration, Instant};
 
 use super::Session;
+use super::service::engaged_count;
 
 const TICK: Duration = Duration::from_millis(250);
+/// Ticks slow down with each so many streams, so that watching them all takes a bounded share of
+/// the processor.
+const STREAMS_PER_TICK: usize = 500;
 /// Ticks without progress after which unread bytes return to TCP, whose buffers are larger and
 /// whose time-outs then apply. A full ring waits for one tick, or two across hosts.
 const UNREAD_TICKS: u32 = 8;
 /// Ticks without a write after which a stream gives back its pages and stops ticking.
 const IDLE_TICKS: u32 = 2;
+
+fn usual_tick() -> Duration {
+    TICK * (1 + engaged_count() / STREAMS_PER_TICK) as u32
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Verdict {
@@ -28,7 +36,7 @@ pub(super) struct Watchdog {
 impl Watchdog {
     pub fn new(now: Instant) -> Self {
         Self {
-            due: now + TICK,
+            due: now + usual_tick(),
             offsets: (u64::MAX, 0),
             still_ticks: 0,
         }
@@ -47,7 +55,9 @@ impl Watchdog {
             acknowledged == self.offsets.0 && self.offsets.0 != self.offsets.1
         };
         self.still_ticks = if is_still { self.still_ticks + 1 } else { 0 };
-        (self.offsets, self.due) = (offsets, now + TICK);
+        // A writer may be waiting behind a full ring.
+        let tick = if end.has_room() { usual_tick() } else { TICK };
+        (self.offsets, self.due) = (offsets, now + tick);
         let (patience, verdict) = match (is_empty, end.has_room()) {
             (true, _) => (IDLE_TICKS, Verdict::Idle),
             (false, true) => (UNREAD_TICKS, Verdict::ReaderStalled),

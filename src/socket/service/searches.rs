@@ -82,7 +82,7 @@ impl Searches {
         self.stations[station].due = Some(Instant::now());
     }
 
-    /// Starts or cancels a search, as the socket wishes.
+    /// Looks at a socket, and starts or cancels a search as it wishes.
     pub fn follow(&mut self, socket: &'static Socket, now: Instant) {
         self.next_id += 1;
         let (old, new) = (
@@ -90,6 +90,9 @@ impl Searches {
             SearchId(self.next_id),
         );
         let wishes = socket.update(|control| {
+            if let Some(engagement) = &mut control.engagement {
+                engagement.scheduled.take_if(|at| *at <= now);
+            }
             let is_stale = old.filter(|&id| !control.courtship.is_searching(id));
             (
                 is_stale,

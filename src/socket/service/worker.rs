@@ -91,11 +91,6 @@ impl Worker {
         due.sort_unstable();
         due.dedup();
         for socket in due.into_iter().filter_map(|index| POOL.get(index)) {
-            socket.update(|control| {
-                if let Some(engagement) = &mut control.engagement {
-                    engagement.scheduled.take_if(|at| *at <= now);
-                }
-            });
             searches.follow(socket, now);
         }
         abandoned
