@@ -48,6 +48,7 @@ variadic_hooks!(execl | execle | execlp | execv | execve | execvp | execvpe | fe
 variadic_hooks!(system | popen | posix_spawn | posix_spawnp | pidfd_spawn | pidfd_spawnp => |_, _| processes::before_spawn());
 variadic_hooks!(_exit | _Exit | quick_exit => |_, _| processes::before_exit());
 variadic_hooks!(pthread_exit => |_, _| processes::before_thread_exit());
+variadic_hooks!(pthread_cancel => |_, _| sdpx_core::sys::real::note_cancellation());
 variadic_hooks!(clone | __clone => |_, flags| before_clone(flags));
 variadic_hooks!(__register_atfork => |_, _| register_fork_handlers());
 variadic_hooks!(longjmp | _longjmp | siglongjmp | __longjmp_chk => |_, _| lifecycle::before_long_jump());

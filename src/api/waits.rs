@@ -66,7 +66,7 @@ pub unsafe fn poll(
         && fds.iter().any(|entry| is_followed(entry.fd))
         && let Some(critical) = Critical::enter_from_program()
     {
-        real::pthread_testcancel();
+        real::test_cancel();
         let result = crate::wait::poll(&critical, fds, &mut patience, mask);
         return finish(critical, result) as c_int;
     }
@@ -158,7 +158,7 @@ unsafe fn select_if_ours(
     let (sets, mask) = unsafe { (FdSets::new(count, sets), mask.as_ref()) };
     sets.entries().find(|entry| is_followed(entry.fd))?;
     let critical = Critical::enter_from_program()?;
-    real::pthread_testcancel();
+    real::test_cancel();
     let result = crate::wait::select(&critical, &sets, patience, mask);
     Some(finish(critical, result) as c_int)
 }

@@ -34,27 +34,32 @@ pub(super) struct ThreadState {
     pub timeout: UnsafeCell<libc::timespec>,
 }
 
-thread_local! {
-    static STATE: ThreadState = const {
-        ThreadState {
-            depth: Cell::new(0),
-            deferred: Cell::new(0),
-            to_unblock: Cell::new(0),
-            interrupts: Cell::new(false),
-            is_in_handler: Cell::new(false),
-            mark: Cell::new(None),
-            stamps: Cell::new(0),
-            spoilable: Cell::new(std::ptr::null_mut()),
-            timeout: UnsafeCell::new(libc::timespec { tv_sec: 0, tv_nsec: 0 }),
-        }
-    };
-}
+// `thread_local!` would call `__tls_get_addr`, which takes time and, after a `dlopen`, can allocate
+// inside a signal handler. Stable Rust has no other way to ask for the initial-exec model.
+std::arch::global_asm!(
+    ".pushsection .tbss.sdpx_thread_state, \"awT\", @nobits",
+    ".globl sdpx_thread_state",
+    ".hidden sdpx_thread_state",
+    ".balign 64",
+    "sdpx_thread_state: .zero {size}",
+    ".popsection",
+    size = const size_of::<ThreadState>(),
+);
 
 #[inline]
 pub(super) fn state() -> &'static ThreadState {
-    // SAFETY: the state has no destructor, so it lasts as long as the thread, and it is not
-    // `Sync`, so the reference cannot leave the thread.
-    STATE.with(|state| unsafe { &*std::ptr::from_ref(state) })
+    let state: *const ThreadState;
+    // SAFETY: this is the ABI's way to the thread's copy. All zeroes is a valid state, it lasts as
+    // long as the thread, and it is not `Sync`, so the reference cannot leave the thread.
+    unsafe {
+        std::arch::asm!(
+            "mov {state}, fs:0",
+            "add {state}, [rip + sdpx_thread_state@GOTTPOFF]",
+            state = out(reg) state,
+            options(pure, nomem, nostack),
+        );
+        &*state
+    }
 }
 
 /// Proof that this thread is inside sdpx. Dropping the outermost one runs the handlers put off.

@@ -1,7 +1,7 @@
 //! The libc functions behind the hooks, and `errno`.
 
 use std::ffi::{CStr, c_int, c_long, c_void};
-use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 
 use rustix::io::Errno;
 
@@ -156,8 +156,22 @@ pub const CANCEL_ASYNCHRONOUS: c_int = 1;
 unsafe extern "C-unwind" {
     fn pthread_setcancelstate(state: c_int, old: *mut c_int) -> c_int;
     fn pthread_setcanceltype(kind: c_int, old: *mut c_int) -> c_int;
-    /// Acts on a pending `pthread_cancel`, as the real call would have.
-    pub safe fn pthread_testcancel();
+    safe fn pthread_testcancel();
+}
+
+static IS_CANCELLING: AtomicBool = AtomicBool::new(false);
+
+/// Comes before every `pthread_cancel`.
+pub fn note_cancellation() {
+    IS_CANCELLING.store(true, Ordering::SeqCst);
+}
+
+/// Acts on a pending `pthread_cancel`, as the real call would have.
+#[inline]
+pub fn test_cancel() {
+    if IS_CANCELLING.load(Ordering::Relaxed) {
+        pthread_testcancel();
+    }
 }
 
 pub fn set_cancel_state(state: c_int) -> c_int {

@@ -131,7 +131,7 @@ impl<'a> Call<'a> {
         moved: Option<Buffers>,
         mut attempt: impl FnMut() -> Result<usize, Errno>,
     ) -> Result<usize, Errno> {
-        real::pthread_testcancel();
+        real::test_cancel();
         let result = loop {
             match attempt() {
                 Err(Errno::AGAIN) => self.wait_for_tcp()?,

@@ -36,7 +36,7 @@ pub fn receive<'a>(
     socket.claim(Direction::In);
     let mut done = 0;
     if socket.is_engaged() {
-        real::pthread_testcancel();
+        real::test_cancel();
         done = socket.read_ring(&critical, fd, &mut buffers, flags);
         if done > 0 && (flags & MSG_WAITALL == 0 || buffers.remaining() == 0) {
             return finish(critical, Ok(done));

@@ -103,7 +103,7 @@ fn write(
     socket.claim(Direction::Out);
     let mut done = 0;
     if socket.is_engaged() {
-        real::pthread_testcancel();
+        real::test_cancel();
         done = write_ring(critical, socket, fd, &mut source);
         if done > 0 && source.remaining() == 0 {
             return Ok(done);

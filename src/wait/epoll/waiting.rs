@@ -259,7 +259,7 @@ impl EpollSet {
                 return Ok(harvest.count);
             }
         }
-        real::pthread_testcancel();
+        real::test_cancel();
         self.wait_for_managed(critical, fd, &mut harvest, &mut patience, mask)?;
         harvest
             .error
