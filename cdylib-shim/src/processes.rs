@@ -52,7 +52,7 @@ variadic_hooks!(pthread_cancel => |_, _| sdpx_core::sys::real::note_cancellation
 variadic_hooks!(clone | __clone => |_, flags| before_clone(flags));
 variadic_hooks!(__register_atfork => |_, _| register_fork_handlers());
 variadic_hooks!(longjmp | _longjmp | siglongjmp | __longjmp_chk => |_, _| lifecycle::before_long_jump());
-variadic_hooks!(fork | __fork => |_, _| processes::before_fork_handlers());
+variadic_hooks!(fork | __fork | forkpty => |_, _| processes::before_fork_handlers());
 variadic_hooks!(_Fork => |_, _| processes::retire());
 
 hooks! {

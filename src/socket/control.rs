@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use super::closing::Closing;
-use super::courtship::{Courtship, role_of};
+use super::courtship::Courtship;
 use super::engagement::Engagement;
 use super::{Both, Direction, Socket, plain, table};
 use crate::config::{Policy, Role};
@@ -191,14 +191,13 @@ impl Control {
     }
 
     fn measure_uncounted(&self, socket: &Socket, direction: Direction) -> Option<u64> {
-        let fd = self.fd()?;
-        let positions = tcp::positions(fd).ok()?;
-        let is_client = || match self.kind {
-            Kind::Stream(Some(role), _) => role == Role::Client,
-            _ => Endpoints::of(fd).is_ok_and(|ends| role_of(ends) == Role::Client),
+        let positions = tcp::positions(self.fd()?).ok()?;
+        let is_client = match self.kind {
+            Kind::Stream(role, _) => role.map(|role| role == Role::Client),
+            _ => None,
         };
         let position = match direction {
-            Direction::Out => positions.exactly_written(is_client),
+            Direction::Out => positions.exactly_written(is_client)?,
             Direction::In => positions.consumed,
         };
         Some(position.wrapping_sub(socket.tcp_bytes[direction].load(Relaxed)))

@@ -291,7 +291,8 @@ impl Control {
                 .is_some() =>
             {
                 self.courtship.stage = Stage::Wanted;
-                service.schedule(socket, now + FIRST_PAUSE);
+                // Asking `/proc` may have taken long, and must leave time for other streams.
+                service.schedule(socket, now + FIRST_PAUSE + 4 * now.elapsed());
             }
             Finding::Failed(reason) => self.give_up(socket, reason, now),
         }
@@ -330,7 +331,7 @@ fn eager_patience(policy: Policy) -> Option<Duration> {
 }
 
 /// An inherited socket was accepted if something listens on its address.
-pub(super) fn role_of(Endpoints { local, mut peer }: Endpoints) -> Role {
+fn role_of(Endpoints { local, mut peer }: Endpoints) -> Role {
     peer.set_port(0);
     match diag::look_up(Endpoints { local, peer }) {
         Ok(diag::Found::Listener) => Role::Server,

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::process::{Pid, test_kill_process};
 use rustix::thread::futex;
 
 use super::returning::HANDOVER_PATIENCE;
@@ -30,8 +31,8 @@ pub(super) struct Cell {
     is_recalled: AtomicBool,
     /// No holder may ever take the socket off TCP again.
     is_pinned: AtomicBool,
-    /// How often the socket has gone to a new program since a holder last found itself alone.
-    loans: AtomicU32,
+    /// The process that last gave the socket to a new program, until a holder finds itself alone.
+    lender: AtomicU32,
     /// Some holder has had a pipe to the peer.
     pub has_met_peer: AtomicBool,
     /// The directions that the owner's session may switch.
@@ -44,21 +45,29 @@ pub(super) struct Cell {
 impl Cell {
     /// Whether the owner must return the socket.
     pub fn is_recalled(&self) -> bool {
-        self.is_recalled.load(SeqCst) || self.is_pinned() || self.loans() != 0
+        self.is_recalled.load(SeqCst) || self.is_pinned() || self.lender().is_some()
     }
 
     /// A new program, which knows nothing of the cell, is about to hold the socket.
     pub fn lend(&self) {
-        self.loans.fetch_add(1, SeqCst);
+        let own = rustix::process::getpid();
+        let earlier = self.lender.swap(own.as_raw_pid().cast_unsigned(), SeqCst);
+        // Only one can be followed.
+        if Pid::from_raw(earlier.cast_signed())
+            .is_some_and(|earlier| earlier != own && test_kill_process(earlier) != Err(Errno::SRCH))
+        {
+            self.pin();
+        }
     }
 
-    pub fn loans(&self) -> u32 {
-        self.loans.load(SeqCst)
+    pub fn lender(&self) -> Option<Pid> {
+        Pid::from_raw(self.lender.load(SeqCst).cast_signed())
     }
 
-    /// No other process held the socket at some time after it had had that many loans.
-    pub fn end_loans(&self, loans: u32) {
-        let _ = self.loans.compare_exchange(loans, 0, SeqCst, SeqCst);
+    /// No other process held the socket at some time after `lender` was seen here.
+    pub fn end_loan(&self, lender: Pid) {
+        let lender = lender.as_raw_pid().cast_unsigned();
+        let _ = self.lender.compare_exchange(lender, 0, SeqCst, SeqCst);
     }
 
     pub fn is_pinned(&self) -> bool {

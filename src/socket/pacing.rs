@@ -20,7 +20,7 @@ pub(super) struct Pacing {
 impl Pacing {
     /// Makes the `look`, which tells how many bytes were new. A reader that `has_answered` since
     /// the last one is in a dialogue, and never waits.
-    #[inline]
+    #[inline(always)]
     pub fn pace<E>(
         &mut self,
         has_answered: bool,
@@ -69,7 +69,7 @@ impl QuickWait {
     const PAUSED_LOOKS: u32 = 32;
     const MOST_FAILURES: u32 = 8;
 
-    #[inline]
+    #[inline(always)]
     pub fn wait(&mut self, has_news: impl Fn() -> bool) {
         if self.reads_to_skip > 0 {
             self.reads_to_skip -= 1;

@@ -124,7 +124,7 @@ impl Socket {
             Ok(bytes) => {
                 let before = self.tcp_bytes[direction].fetch_add(bytes as u64, SeqCst);
                 if let (true, Some(buffers)) = (before < Sample::MOST as u64, moved) {
-                    lock(&self.control).sample_buffers(direction, before, buffers, bytes);
+                    lock(&self.control).sample(direction, before, buffers, bytes);
                 }
                 if direction == Direction::In && self.empty_reads.load(Relaxed) < POLLING_READS {
                     self.empty_reads.store(0, Relaxed);
@@ -161,48 +161,32 @@ impl Socket {
             .map(Errno::from_raw_os_error)
     }
 
-    /// Runs a `sendfile`. Where the proof of the stream still lacks bytes, `peek` reads them.
-    pub fn sampling_file(
-        &self,
-        peek: impl FnOnce(&mut [u8]) -> Option<usize>,
-        send: impl FnOnce() -> Result<usize, Errno>,
-    ) -> Result<usize, Errno> {
-        let sent = || self.tcp_bytes[Direction::Out].load(SeqCst);
-        let (before, mut head) = (sent(), [0; Sample::MOST]);
-        let peeked = (before < Sample::MOST as u64).then(|| peek(&mut head));
-        let result = send();
-        if let (Some(Some(peeked)), Ok(length)) = (peeked, result) {
-            let length = length
-                .min(peeked)
-                .min(sent().saturating_sub(before) as usize);
-            lock(&self.control).sample(Direction::Out, before, &head[..length]);
-        }
-        result
+    /// Whether the next bytes written would be among those that prove the stream.
+    #[inline]
+    pub fn lacks_sample(&self) -> bool {
+        self.tcp_bytes[Direction::Out].load(Relaxed) < Sample::MOST as u64
+            && self
+                .session()
+                .is_none_or(|session| !session.is_writing_ring())
     }
 }
 
 impl Control {
     /// Notes bytes that TCP has carried at `offset`.
-    fn sample(&mut self, direction: Direction, offset: u64, bytes: &[u8]) {
+    pub fn sample(
+        &mut self,
+        direction: Direction,
+        offset: u64,
+        mut buffers: Buffers,
+        length: usize,
+    ) {
         // Only a stream's very first bytes are a sample that the peer has too.
         if self.uncounted[direction] == 0
             && self.samples[direction].bytes().len() as u64 == offset
             && self.courtship.is_first
         {
-            self.samples[direction].extend(bytes);
+            let length = length.min(Sample::MOST).min(buffers.remaining());
+            buffers.read(length, |bytes| self.samples[direction].extend(bytes));
         }
-    }
-
-    pub fn sample_buffers(
-        &mut self,
-        direction: Direction,
-        mut offset: u64,
-        mut buffers: Buffers,
-        length: usize,
-    ) {
-        buffers.read(length.min(Sample::MOST), |bytes| {
-            self.sample(direction, offset, bytes);
-            offset += bytes.len() as u64;
-        });
     }
 }

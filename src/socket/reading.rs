@@ -35,7 +35,7 @@ impl Reader {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn copy(&self, buffers: &mut Buffers, length: usize, flags: c_int) {
         let mut skip = 0;
         buffers.take(length, |to, stretch| {
@@ -47,7 +47,7 @@ impl Reader {
         });
     }
 
-    #[inline]
+    #[inline(always)]
     fn read(&mut self, buffers: &mut Buffers, flags: c_int) -> Result<usize, Corrupt> {
         let (known, wanted) = (self.consumer.known(), buffers.remaining());
         if known < wanted && self.session.is_on_rdma() {
@@ -100,7 +100,7 @@ pub enum ReadStep {
 
 impl Socket {
     /// Reads what the ring has. Reads nothing unless the stream is on it.
-    #[inline]
+    #[inline(always)]
     pub fn read_ring(
         &'static self,
         critical: &Critical,
@@ -223,7 +223,7 @@ impl Control {
             Ok(length) => {
                 if flags & (libc::MSG_PEEK | libc::MSG_TRUNC) == 0 {
                     let offset = socket.tcp_bytes[Direction::In].load(SeqCst);
-                    self.sample_buffers(Direction::In, offset, *buffers, length);
+                    self.sample(Direction::In, offset, *buffers, length);
                 }
                 buffers.take(length, |_, _| ());
             }

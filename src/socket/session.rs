@@ -161,6 +161,10 @@ impl Session {
         self.view().has(View::READS_RING)
     }
 
+    pub(super) fn is_writing_ring(&self) -> bool {
+        self.view().has(View::WRITES_RING)
+    }
+
     pub fn has_input(&self) -> bool {
         self.is_reading_ring() && self.end().has_news()
     }

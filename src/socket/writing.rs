@@ -23,6 +23,8 @@ pub enum Source<'a> {
         fd: BorrowedFd<'a>,
         offset: Option<&'a Cell<i64>>,
         remaining: usize,
+        /// Its first bytes, while none has been sent, if the proof of the stream needs them.
+        head: Option<Buffers<'a>>,
     },
 }
 
@@ -39,12 +41,12 @@ impl Source<'_> {
     pub fn buffers(&self) -> Option<Buffers<'_>> {
         match self {
             Self::Memory(buffers) => Some(*buffers),
-            Self::File { .. } => None,
+            Self::File { head, .. } => *head,
         }
     }
 
     /// Puts up to `room` bytes.
-    #[inline]
+    #[inline(always)]
     fn fill(&mut self, producer: &mut Producer, room: usize) -> Result<usize, Errno> {
         match self {
             Self::Memory(buffers) => {
@@ -55,7 +57,9 @@ impl Source<'_> {
                 fd,
                 offset,
                 remaining,
+                head,
             } => {
+                *head = None;
                 let length = read_file(*fd, offset.map(Cell::get), producer.spare(room))?;
                 producer.advance(length);
                 offset
@@ -113,7 +117,7 @@ impl Writer {
         self.producer
     }
 
-    #[inline]
+    #[inline(always)]
     fn piece(&self) -> usize {
         let unconsumed = || {
             self.producer
@@ -127,7 +131,7 @@ impl Writer {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn write(&mut self, source: &mut Source, stamp: u64) -> Result<usize, Errno> {
         let mut written = 0;
         self.session.note_write();
@@ -169,7 +173,7 @@ pub enum WriteStep {
 
 impl Socket {
     /// Writes what fits into the ring. Writes nothing unless the stream is plainly on it.
-    #[inline]
+    #[inline(always)]
     pub fn write_ring(
         &'static self,
         critical: &Critical,

@@ -68,7 +68,7 @@ impl<T> BiasedLock<T> {
     }
 
     /// For the hot path. The thread takes no other biased lock while it holds the guard.
-    #[inline]
+    #[inline(always)]
     pub fn lock_often(&self, critical: &Critical) -> Guard<'_, T> {
         if let Some(mark) = critical.state.mark.get() {
             mark.0.store(self.address(), Relaxed);

@@ -71,7 +71,7 @@ impl<'a> Buffers<'a> {
     }
 
     /// Steps over `count` of the remaining bytes, showing each stretch of them to `visit`.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, mut count: usize, mut visit: impl FnMut(*mut u8, usize)) {
         self.remaining -= count;
         while count > 0 {
@@ -88,7 +88,7 @@ impl<'a> Buffers<'a> {
     }
 
     /// As [`Self::take`], for bytes that the program or the kernel has written.
-    #[inline]
+    #[inline(always)]
     pub fn read(&mut self, count: usize, mut visit: impl FnMut(&[u8])) {
         self.take(count, |start, length| {
             // SAFETY: the constructors' callers vouch for the stretches.

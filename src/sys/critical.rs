@@ -11,9 +11,6 @@ use std::sync::atomic::{Ordering, compiler_fence};
 use super::biased_lock::Mark;
 use super::{real, signals};
 
-/// Stands for signals that are to be delivered but interrupt nothing. No handler has this one.
-const QUIET: u64 = 1 << (libc::SIGKILL - 1);
-
 /// Shared only between a thread and its own signal handlers.
 pub(super) struct ThreadState {
     pub depth: Cell<u32>,
@@ -91,17 +88,7 @@ impl Critical {
     #[inline]
     pub fn signalled(&self) -> bool {
         compiler_fence(Ordering::SeqCst);
-        self.state.deferred.get() & !QUIET != 0
-    }
-
-    /// Keeps those of the signals put off that are in `mask` from counting as [`Self::signalled`].
-    pub(super) fn keep_quiet_about(&self, mask: u64) {
-        // A handler must not put another off between the load and the store.
-        signals::with_all_blocked(|| {
-            compiler_fence(Ordering::SeqCst);
-            self.state.deferred.update(|all| all & !mask | QUIET);
-            compiler_fence(Ordering::SeqCst);
-        });
+        self.state.deferred.get() != 0
     }
 
     /// Higher than any that this thread has had.

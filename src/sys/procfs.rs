@@ -1,10 +1,13 @@
 //! Which descriptors processes hold.
 
+use std::collections::HashSet;
 use std::fs;
 use std::os::fd::{BorrowedFd, RawFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use once_cell::race::OnceNonZeroUsize;
+use rustix::io::Errno;
+use rustix::process::{Pid, test_kill_process};
 
 /// The numbers that name the entries of a folder under `/proc`.
 fn numbered(folder: &Path) -> impl Iterator<Item = i32> + use<> {
@@ -18,21 +21,28 @@ pub fn own_descriptors() -> Vec<RawFd> {
     numbered(Path::new("/proc/self/fd")).collect()
 }
 
-/// Whether another process that we may inspect holds the socket. `true` when there is no telling.
-pub fn is_held_elsewhere(socket: BorrowedFd) -> bool {
+/// Whether another process that we may inspect holds the socket. `true` when there is no telling,
+/// as while a `suspect` lives that we may not inspect.
+pub fn is_held_elsewhere(socket: BorrowedFd, suspect: Option<Pid>) -> bool {
     let (Ok(status), Ok(own)) = (rustix::fs::fstat(socket), fs::read_link("/proc/self")) else {
         return true;
     };
     let name = format!("socket:[{}]", status.st_ino);
-    numbered(Path::new("/proc"))
-        .filter(|pid| own != Path::new(&pid.to_string()))
-        .any(|pid| {
-            let folder = Path::new("/proc").join(pid.to_string()).join("fd");
-            numbered(&folder).any(|fd| {
-                fs::read_link(folder.join(fd.to_string()))
-                    .is_ok_and(|target| target == Path::new(&name))
-            })
-        })
+    let folder = |pid: i32| PathBuf::from(format!("/proc/{pid}/fd"));
+    let holds = |pid| {
+        let links =
+            numbered(&folder(pid)).map(|fd| fs::read_link(folder(pid).join(fd.to_string())));
+        own != Path::new(&pid.to_string())
+            && links.flatten().any(|target| target == Path::new(&name))
+    };
+    let is_hidden = |pid: Pid| {
+        fs::read_dir(folder(pid.as_raw_pid())).is_err()
+            && test_kill_process(pid) != Err(Errno::SRCH)
+    };
+    // The second round finds the child of a holder that ended during the first.
+    let mut seen = HashSet::new();
+    let processes = (0..2).flat_map(|_| numbered(Path::new("/proc")).collect::<Vec<_>>());
+    processes.filter(|&pid| seen.insert(pid)).any(holds) || suspect.is_some_and(is_hidden)
 }
 
 /// How many threads this process has, counting a main thread that has ended.

@@ -114,15 +114,14 @@ impl Drop for Spoilable<'_> {
     }
 }
 
-/// Runs the handlers that interrupt a wait, under the mask that the wait has. Signals in that mask
-/// do not, and stay pending until the call ends.
+/// Runs the handlers that were put off in a wait, under the mask that the wait has. A signal in that
+/// mask counts as having come before the wait, and does not interrupt it.
 pub fn run_handlers(critical: &Critical, mask: Option<&libc::sigset_t>) -> Result<(), Errno> {
-    if let Some(mask) = mask {
-        // SAFETY: a signal set starts with the kernel's 64 bits.
-        critical.keep_quiet_about(unsafe { *std::ptr::from_ref(mask).cast::<u64>() });
-        if !critical.signalled() {
-            return Ok(());
-        }
+    // SAFETY: a signal set starts with the kernel's 64 bits.
+    let masked = mask.map_or(0, |mask| unsafe { *std::ptr::from_ref(mask).cast::<u64>() });
+    if critical.state.deferred.get() & !masked == 0 {
+        critical.outside(|| ());
+        return Ok(());
     }
     critical.outside(|| {
         if let Some(mask) = mask {

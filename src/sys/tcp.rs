@@ -165,12 +165,14 @@ impl Positions {
             || (self.is_overcounted() && self.acknowledged_or_queued.wrapping_sub(bytes) <= 1)
     }
 
-    pub fn exactly_written(&self, is_client: impl FnOnce() -> bool) -> u64 {
+    pub fn exactly_written(&self, is_client: Option<bool>) -> Option<u64> {
         if self.is_overcounted() {
-            self.acknowledged_or_queued
-                .saturating_sub(is_client().into())
+            Some(
+                self.acknowledged_or_queued
+                    .saturating_sub(is_client?.into()),
+            )
         } else {
-            self.written
+            Some(self.written)
         }
     }
 }
@@ -250,7 +252,7 @@ mod tests {
                 consumed: 0,
                 unread: 0,
             };
-            assert_eq!(positions.exactly_written(|| is_client), 5000);
+            assert_eq!(positions.exactly_written(Some(is_client)), Some(5000));
             assert!(positions.has_written(5000) && !positions.has_written(4990));
         }
     }

@@ -134,7 +134,7 @@ impl Ring {
 
     /// # Safety
     /// `to` is valid for `length` bytes and outside the ring.
-    #[inline]
+    #[inline(always)]
     unsafe fn copy_out(&self, base: u64, offset: u64, to: *mut u8, length: usize) {
         let [(first, first_length), (second, second_length)] = self.stretches(base, offset, length);
         // SAFETY: both stretches lie in the data. A hostile peer can change the bytes under us,
@@ -231,7 +231,7 @@ impl Producer {
     }
 
     /// How many of `wanted` bytes fit.
-    #[inline]
+    #[inline(always)]
     pub fn room(&mut self, wanted: usize) -> usize {
         self.learn_tail(self.end.incoming().heard_ack());
         if self.tail != self.head && (self.known_room() < wanted || self.head >= self.next_look) {
@@ -266,7 +266,7 @@ impl Producer {
     }
 
     /// Appends bytes for which [`Self::room`] found room.
-    #[inline]
+    #[inline(always)]
     pub fn put(&mut self, bytes: &[u8]) {
         let [(first, first_length), (second, second_length)] =
             self.end
@@ -300,7 +300,7 @@ impl Producer {
     }
 
     /// Shows the consumer what was put, and wakes it.
-    #[inline]
+    #[inline(always)]
     pub fn publish(&mut self) {
         let ring = self.end.outgoing();
         ring.base.store(self.base, Relaxed);
@@ -367,7 +367,7 @@ impl Consumer {
     }
 
     /// How many of `wanted` bytes are there.
-    #[inline]
+    #[inline(always)]
     pub fn available(&mut self, wanted: usize) -> Result<usize, Corrupt> {
         if self.known() < wanted {
             let ring = self.end.incoming();
@@ -393,7 +393,7 @@ impl Consumer {
     ///
     /// # Safety
     /// `to` is valid for `length` bytes.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn peek(&self, skip: usize, to: *mut u8, length: usize) {
         assert!(skip + length <= self.known());
         // SAFETY: the caller's promise.
@@ -406,7 +406,7 @@ impl Consumer {
 
     /// Takes available bytes for good and wakes the producer. After `Frozen` they will come again
     /// on TCP.
-    #[inline]
+    #[inline(always)]
     pub fn consume(&mut self, length: usize) -> Result<(), Frozen> {
         assert!(length <= self.known());
         let (ring, tail) = (self.end.incoming(), self.tail + length as u64);

@@ -9,6 +9,7 @@ use rustix::io::Errno;
 
 use super::call::{Call, TCP_PIECE};
 use crate::api::{enter, finish, leave_to_kernel};
+use crate::discovery::Sample;
 use crate::report::Reason;
 use crate::socket::{Direction, Parked, Socket, Source, WriteStep};
 use crate::sys::{Buffers, Critical, MOST_PER_CALL, real, tcp};
@@ -81,13 +82,18 @@ pub unsafe fn send_file(
         Some(Err(_)) => socket.pin(SPECIAL_FILE),
         _ => {}
     }
+    let mut first_bytes = [0; Sample::MOST];
+    let peek = || rustix::io::pread(file, &mut first_bytes, position().ok()?).ok();
+    let peeked = socket.lacks_sample().then(peek).flatten();
     let source = Source::File {
         fd: file,
         offset,
         remaining: count.min(MOST_PER_CALL),
+        // SAFETY: the array outlives the source, and has that many bytes.
+        head: peeked
+            .and_then(|length| unsafe { Buffers::single(first_bytes.as_ptr().cast(), length) }),
     };
-    let peek = |head: &mut [u8]| rustix::io::pread(file, head, position().ok()?).ok();
-    let result = socket.sampling_file(peek, || write(&critical, socket, fd, source, 0, own));
+    let result = write(&critical, socket, fd, source, 0, own);
     finish(critical, result)
 }
 
@@ -121,7 +127,7 @@ fn write(
 }
 
 /// Only a file can fail to give its bytes, and the kernel then knows what to answer.
-#[inline]
+#[inline(always)]
 fn write_ring(
     critical: &Critical,
     socket: &'static Socket,
@@ -194,13 +200,14 @@ fn write_piece(
             fd: file,
             offset,
             remaining,
+            head,
         } => {
             let (offset, most) = (
                 offset.map_or(std::ptr::null_mut(), Cell::as_ptr),
                 most.min(*remaining),
             );
             // `sendfile` has no flag against waiting, so a piece begins only when there is room.
-            let length = call.piece(parked, None, || match tcp::events(fd) & (libc::POLLOUT | libc::POLLERR | libc::POLLHUP) {
+            let length = call.piece(parked, head.take(), || match tcp::events(fd) & (libc::POLLOUT | libc::POLLERR | libc::POLLHUP) {
                 0 => Err(Errno::AGAIN),
                 // SAFETY: the signature is libc's, and the offset is null or the program's.
                 _ => critical.outside(|| real::checked(|| unsafe {

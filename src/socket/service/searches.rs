@@ -20,16 +20,6 @@ fn most_pipes() -> usize {
     MAPPINGS.get().unwrap_or(65_530) / 2
 }
 
-/// Asks `/proc`, if this process or another holder has given the socket to a new program.
-fn is_held_elsewhere(socket: &Socket, fd: BorrowedFd, was_handed_over: bool) -> bool {
-    let loans = socket.custody.cell().map_or(0, |cell| cell.loans());
-    if (was_handed_over || loans != 0) && procfs::is_held_elsewhere(fd) {
-        return true;
-    }
-    socket.custody.cell().inspect(|cell| cell.end_loans(loans));
-    false
-}
-
 struct Station {
     transport: Transport,
     finder: Option<Box<dyn Finder>>,
@@ -97,10 +87,11 @@ impl Searches {
             (
                 is_stale,
                 control.wanted_search(socket, new, now),
+                socket.custody.cell().and_then(|cell| cell.lender()),
                 control.may_be_held_elsewhere,
             )
         });
-        let Some((stale, wanted, may_be_held_elsewhere)) = wishes else {
+        let Some((stale, wanted, lender, was_handed_over)) = wishes else {
             return;
         };
         if let Some(active) = stale.and_then(|id| self.forget(id)) {
@@ -115,11 +106,20 @@ impl Searches {
             let obstacle = if self.active.len() + super::engaged_count() >= most_pipes() {
                 Some(Reason::Resources)
             } else {
-                is_held_elsewhere(socket, fd, may_be_held_elsewhere)
+                let may_be_held = was_handed_over || lender.is_some();
+                (may_be_held && procfs::is_held_elsewhere(fd, lender))
                     .then_some(Reason::SharedByProcesses)
             };
             if let Some(reason) = obstacle {
                 return self.deliver(socket, search.id, Finding::Failed(reason), now);
+            }
+            if let Some(lender) = lender {
+                socket.update(|control| {
+                    // Otherwise the scan may have been for another socket, or older than a loan.
+                    let is_current = control.courtship.is_searching(search.id);
+                    let cell = socket.custody.cell().filter(|_| is_current);
+                    cell.into_iter().for_each(|cell| cell.end_loan(lender));
+                });
             }
             self.start(
                 Active {

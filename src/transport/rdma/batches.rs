@@ -64,6 +64,7 @@ pub struct Batches<Q> {
     polled: [Completion; POLL_BATCH],
     unread: Range<usize>,
     completions: u64,
+    is_halted: bool,
 }
 
 impl<Q: QueuePair> Batches<Q> {
@@ -83,6 +84,7 @@ impl<Q: QueuePair> Batches<Q> {
             polled: [Completion::Sent(0); POLL_BATCH],
             unread: 0..0,
             completions: 0,
+            is_halted: false,
         }
     }
 
@@ -152,6 +154,12 @@ impl<Q: QueuePair> Batches<Q> {
             self.post(0, None, true)?;
         }
         Ok(())
+    }
+
+    /// Lets no more arrive. What has arrived can still be received.
+    pub fn halt(&mut self) {
+        self.is_halted = true;
+        self.queue.halt();
     }
 
     /// Whether a signalled request is outstanding.
@@ -234,7 +242,8 @@ impl<Q: QueuePair> Batches<Q> {
     #[inline]
     fn release(&mut self) -> Result<(), Failure> {
         let used = self.taken.since(self.released);
-        if used.requests >= self.shape.depth / 4 || used.position >= self.shape.ring / 8 {
+        let is_due = used.requests >= self.shape.depth / 4 || used.position >= self.shape.ring / 8;
+        if is_due && !self.is_halted {
             self.queue.post_receives(used.requests)?;
             self.released = self.taken;
         }

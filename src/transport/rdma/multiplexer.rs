@@ -290,7 +290,7 @@ impl<Q: QueuePair> Multiplexer<Q> {
     /// every stream.
     pub fn fail(mut self, failure: Failure) -> Q {
         if !matches!(failure, Failure::Violation(_) | Failure::Panic) {
-            self.batches.queue.halt();
+            self.batches.halt();
             let _ = self.receive();
         }
         self.table.channels().for_each(Channel::hang_up);

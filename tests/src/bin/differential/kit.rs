@@ -326,6 +326,19 @@ impl<T> Blocked<T> {
         !self.thread.is_finished()
     }
 
+    /// Waits until it sleeps in the wait itself, and not on a lock of the library's on the way there.
+    pub fn await_poll(&self) {
+        let file = format!("/proc/self/task/{}/syscall", self.id);
+        until("the thread is in its wait", || {
+            let call = std::fs::read_to_string(&file).unwrap();
+            let number = call.split(' ').next().and_then(|word| word.parse().ok());
+            use libc::{SYS_epoll_pwait, SYS_epoll_pwait2, SYS_ppoll, SYS_pselect6};
+            number.is_some_and(|n| {
+                [SYS_ppoll, SYS_pselect6, SYS_epoll_pwait, SYS_epoll_pwait2].contains(&n)
+            })
+        });
+    }
+
     /// Sends it a signal that `count_signals` handles, and waits for the handler.
     pub fn interrupt(&self, signal: c_int) {
         let before = signals_seen();

@@ -127,6 +127,7 @@ fn wait_blocks_a_signal(a: Fd, b: Fd) {
             sigmask(libc::SIG_UNBLOCK, &[SIGUSR1]);
             wait(b, -1, Some(&signal_set(&[SIGUSR1])))
         });
+        waiter.await_poll();
         see!(
             kill(getpid(), SIGUSR1),
             waiter.still_waits(),
