@@ -9,6 +9,8 @@ mod pipe;
 pub mod rdma;
 pub mod ring;
 mod segment;
+#[cfg(test)]
+mod tests;
 
 pub use pipe::{Carrier, Pipe};
 pub use segment::{End, Segment, Side};

@@ -42,8 +42,8 @@ pub(super) struct Ring {
     consumed: Consumed,
     window: Window,
     head: AtomicU64,
-    /// The offset that lies at the start of the data. It moves only while the ring is empty.
-    base: AtomicU64,
+    /// A packed [`Layout`]. It never moves bytes that are in the ring.
+    layout: AtomicU64,
     /// The producer's end's tail in the other ring, which saves that ring's producer a cache miss.
     ack: AtomicU64,
     /// Rises with the writing thread's writes to any ring. Only a hint.
@@ -52,6 +52,37 @@ pub(super) struct Ring {
 }
 
 const _: () = assert!(offset_of!(Ring, data) - offset_of!(Ring, head) == 32);
+
+/// Where offsets lie in the data.
+#[derive(Clone, Copy)]
+struct Layout {
+    /// The offset at the start.
+    base: u64,
+    /// The length after which they wrap: a power of two, at most [`CAPACITY`]. A small window
+    /// thus stays on few pages even if the ring is never empty.
+    span: usize,
+}
+
+impl Layout {
+    const FIRST: Self = Self {
+        base: 0,
+        span: PAGE,
+    };
+
+    #[inline]
+    fn pack(self) -> u64 {
+        self.base << 8 | u64::from(self.span.trailing_zeros())
+    }
+
+    /// Any word gives a valid layout. The base's lost high bits are multiples of the span.
+    #[inline]
+    fn unpack(word: u64) -> Self {
+        Self {
+            base: word >> 8,
+            span: 1 << (word as u8).min(CAPACITY.ilog2() as u8),
+        }
+    }
+}
 
 /// The peer wrote an impossible offset.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -124,10 +155,15 @@ impl Ring {
 
     /// The one or two stretches of memory that hold `length` bytes from `offset`.
     #[inline]
-    fn stretches(&self, base: u64, offset: u64, length: usize) -> [(*mut u8, usize); 2] {
+    fn stretches(
+        &self,
+        Layout { base, span }: Layout,
+        offset: u64,
+        length: usize,
+    ) -> [(*mut u8, usize); 2] {
         assert!(length <= CAPACITY);
-        let start = offset.wrapping_sub(base) as usize % CAPACITY;
-        let first = length.min(CAPACITY - start);
+        let start = offset.wrapping_sub(base) as usize & (span - 1);
+        let first = length.min(span - start);
         let data = self.data.get().cast::<u8>();
         [(data.wrapping_add(start), first), (data, length - first)]
     }
@@ -135,8 +171,9 @@ impl Ring {
     /// # Safety
     /// `to` is valid for `length` bytes and outside the ring.
     #[inline(always)]
-    unsafe fn copy_out(&self, base: u64, offset: u64, to: *mut u8, length: usize) {
-        let [(first, first_length), (second, second_length)] = self.stretches(base, offset, length);
+    unsafe fn copy_out(&self, layout: Layout, offset: u64, to: *mut u8, length: usize) {
+        let [(first, first_length), (second, second_length)] =
+            self.stretches(layout, offset, length);
         // SAFETY: both stretches lie in the data. A hostile peer can change the bytes under us,
         // but they are only copied, never interpreted.
         unsafe {
@@ -174,10 +211,12 @@ pub struct Producer {
     end: End,
     /// Includes bytes that are put but not yet published.
     head: u64,
-    base: u64,
+    layout: Layout,
     /// The consumer has come at least this far.
     tail: u64,
     window: usize,
+    /// More than `window` while bytes that have wrapped keep the span from growing.
+    wanted_window: usize,
     /// The head at which to look at the consumer again, in the hope of an empty ring.
     next_look: u64,
     /// Whether pages past the first may hold memory.
@@ -189,9 +228,10 @@ impl Producer {
         let mut producer = Self {
             end,
             head: 0,
-            base: 0,
+            layout: Layout::FIRST,
             tail: 0,
             window: 0,
+            wanted_window: 0,
             next_look: 0,
             has_spread: false,
         };
@@ -201,7 +241,11 @@ impl Producer {
 
     /// Limits the bytes that the ring holds at once.
     pub fn set_window(&mut self, window: usize) {
-        self.window = window.min(CAPACITY);
+        self.wanted_window = window.min(CAPACITY);
+        if self.head - self.layout.base <= self.layout.span as u64 {
+            self.layout.span = self.layout.span.max(self.wanted_window.next_power_of_two());
+        }
+        self.window = self.wanted_window.min(self.layout.span);
         self.restate_window();
     }
 
@@ -237,7 +281,7 @@ impl Producer {
         if self.tail != self.head && (self.known_room() < wanted || self.head >= self.next_look) {
             self.learn_tail(self.end.outgoing().tail());
             self.next_look =
-                self.head + (self.head - self.base).clamp(PAGE as u64 / 2, 16 * PAGE as u64);
+                self.head + (self.head - self.layout.base).clamp(PAGE as u64 / 2, 16 * PAGE as u64);
         }
         if self.tail == self.head {
             self.restart();
@@ -247,16 +291,19 @@ impl Producer {
 
     #[inline]
     fn restart(&mut self) {
-        self.has_spread |= self.head - self.base > PAGE as u64 / 2;
-        self.base = self.head;
+        self.has_spread |= self.head - self.layout.base > PAGE as u64 / 2;
+        self.layout.base = self.head;
         self.next_look = self.head + PAGE as u64 / 2;
+        if self.window != self.wanted_window {
+            self.set_window(self.wanted_window);
+        }
     }
 
     /// The next stretch of free memory, at most `length` long. [`Self::advance`] claims it.
     pub fn spare(&mut self, length: usize) -> (*mut u8, usize) {
         self.end
             .outgoing()
-            .stretches(self.base, self.head, length.min(self.known_room()))[0]
+            .stretches(self.layout, self.head, length.min(self.known_room()))[0]
     }
 
     #[inline]
@@ -271,8 +318,8 @@ impl Producer {
         let [(first, first_length), (second, second_length)] =
             self.end
                 .outgoing()
-                .stretches(self.base, self.head, bytes.len());
-        if self.head != self.base {
+                .stretches(self.layout, self.head, bytes.len());
+        if self.head != self.layout.base {
             let ahead = (0..bytes.len().min(MOST_PREFETCHED)).step_by(64);
             ahead.for_each(|line| prefetch_to_write(first.wrapping_add(PREFETCH_DISTANCE + line)));
             // The consumer's own prefetcher runs past the head, and takes back the nearest lines.
@@ -303,7 +350,7 @@ impl Producer {
     #[inline(always)]
     pub fn publish(&mut self) {
         let ring = self.end.outgoing();
-        ring.base.store(self.base, Relaxed);
+        ring.layout.store(self.layout.pack(), Relaxed);
         ring.ack.store(self.end.incoming().tail(), Release);
         // Pairs with the doorbell's fence, so that a sleeper cannot miss these bytes.
         ring.head.store(self.head, SeqCst);
@@ -318,7 +365,7 @@ impl Producer {
         let (start, length) =
             self.end
                 .outgoing()
-                .stretches(self.base, offset, (self.head - offset) as usize)[0];
+                .stretches(self.layout, offset, (self.head - offset) as usize)[0];
         Ok((start, length))
     }
 
@@ -341,7 +388,7 @@ pub struct Consumer {
     tail: u64,
     /// The producer has come at least this far.
     head: u64,
-    base: u64,
+    layout: Layout,
 }
 
 impl Consumer {
@@ -350,7 +397,7 @@ impl Consumer {
             end,
             tail: 0,
             head: 0,
-            base: 0,
+            layout: Layout::FIRST,
         }
     }
 
@@ -376,7 +423,7 @@ impl Consumer {
                 if head < self.head || head - self.tail > CAPACITY as u64 {
                     return Err(Corrupt);
                 }
-                (self.head, self.base) = (head, ring.base.load(Relaxed));
+                (self.head, self.layout) = (head, Layout::unpack(ring.layout.load(Relaxed)));
                 ring.consumed
                     .heard_ack
                     .store(ring.ack.load(Acquire), Release);
@@ -400,7 +447,7 @@ impl Consumer {
         unsafe {
             self.end
                 .incoming()
-                .copy_out(self.base, self.tail + skip as u64, to, length)
+                .copy_out(self.layout, self.tail + skip as u64, to, length)
         }
     }
 

@@ -38,6 +38,7 @@ pub fn for_session(
         && spin(
             critical,
             patience,
+            1,
             |cpu| session.end().shares_cpu(cpu),
             |_| is_ready(),
         )

@@ -203,6 +203,7 @@ impl<'a> Sorted<'a> {
             has_news = spin(
                 critical,
                 patience,
+                self.members.len(),
                 |cpu| end.end().shares_cpu(cpu),
                 |depth| self.look(depth),
             );

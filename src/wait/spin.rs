@@ -9,9 +9,9 @@ use super::Patience;
 use crate::sys::{Critical, contained};
 use crate::transport::rdma;
 
-/// Looks made before the clock is read at all, and then between readings.
-const QUICK_LOOKS: u32 = 64;
-const LOOKS_PER_ROUND: u32 = 32;
+/// Looks at a stream between readings of the clock, and rounds of them before the first.
+const LOOKS_PER_ROUND: usize = 32;
+const QUICK_ROUNDS: usize = 2;
 /// Longer than a sleeping peer takes to wake and answer, or two sleepers would never spin again.
 const LONGEST_SPIN: Duration = Duration::from_micros(200);
 /// After this long, other threads that want the processor get it between rounds.
@@ -60,11 +60,12 @@ fn is_rationed() -> bool {
 }
 
 /// Calls `look` until it says yes, a signal comes, or it is time to sleep. `shares_cpu` tells
-/// whether the peer needs this very processor to make progress.
+/// whether the peer needs this very processor to make progress. A look covers that many `streams`.
 #[inline]
 pub fn spin(
     critical: &Critical,
     patience: &mut Patience,
+    streams: usize,
     shares_cpu: impl FnOnce(u32) -> bool,
     mut look: impl FnMut(Depth) -> bool,
 ) -> bool {
@@ -81,8 +82,20 @@ pub fn spin(
         HISTORY.set(history);
         return false;
     }
-    let is_found = (!is_crowded && look_repeatedly(QUICK_LOOKS, &mut look))
-        || spin_by_the_clock(critical, patience, is_crowded, &mut history, &mut look);
+    let round = if is_crowded {
+        1
+    } else {
+        LOOKS_PER_ROUND.div_ceil(streams.max(1))
+    };
+    let is_found = (!is_crowded && look_repeatedly(QUICK_ROUNDS * round, &mut look))
+        || spin_by_the_clock(
+            critical,
+            patience,
+            is_crowded,
+            round,
+            &mut history,
+            &mut look,
+        );
     history.failures = if is_found {
         0
     } else {
@@ -94,7 +107,7 @@ pub fn spin(
 }
 
 #[inline]
-fn look_repeatedly(times: u32, look: &mut impl FnMut(Depth) -> bool) -> bool {
+fn look_repeatedly(times: usize, look: &mut impl FnMut(Depth) -> bool) -> bool {
     (0..times).any(|_| {
         let is_found = look(Depth::Rings);
         if !is_found {
@@ -108,6 +121,7 @@ fn spin_by_the_clock(
     critical: &Critical,
     patience: &mut Patience,
     is_crowded: bool,
+    round: usize,
     history: &mut History,
     look: &mut impl FnMut(Depth) -> bool,
 ) -> bool {
@@ -126,8 +140,7 @@ fn spin_by_the_clock(
         if is_crowded || now - began > SELFISH_SPIN {
             rustix::thread::sched_yield();
         }
-        let is_found = look_repeatedly(if is_crowded { 1 } else { LOOKS_PER_ROUND }, look)
-            || look(Depth::Everything);
+        let is_found = look_repeatedly(round, look) || look(Depth::Everything);
         let before = std::mem::replace(&mut now, Instant::now());
         if now - before > COSTLY_YIELD {
             // One alone may be any passing kernel thread.

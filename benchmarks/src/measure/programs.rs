@@ -153,7 +153,13 @@ impl<'a> Trial<'a> {
         // Gives the key that is read a value.
         benchmark("set", 1, 200)?;
         // Each client has to stay long after its upgrade, even where requests are slow.
-        let least = 2000 + 400 * u64::from(clients);
+        // A first link takes a second of an emulated host's, in which TCP serves thousands.
+        let start_up = if self.setup.across_hosts() {
+            130_000
+        } else {
+            2000
+        };
+        let least = start_up + 400 * u64::from(clients);
         calibration.sample(self.setup.time, least, |count| {
             benchmark("get", clients, count)
         })

@@ -127,9 +127,10 @@ impl Ledger {
     }
 
     /// Starts a wait: forgets what the kernel said last time, and lets idle entries go cold.
-    fn age(&mut self) {
+    /// Returns how many stay hot.
+    fn age(&mut self) -> usize {
         let (Some(bell), may_cool) = (&self.bell, self.hot.len() > ALWAYS_HOT) else {
-            return;
+            return 0;
         };
         let crowding = self.hot.len().div_ceil(CACHED_ENTRIES).clamp(1, 32) as u32;
         self.hot.retain(|&key| {
@@ -151,6 +152,7 @@ impl Ledger {
                 .for_each(|managed| managed.is_hot = stays_hot);
             stays_hot
         });
+        self.hot.len()
     }
 
     /// Arms the hot entries, and says whether one of them has an event already.
@@ -294,13 +296,14 @@ impl EpollSet {
             lock(&self.ledger).collect(fd, harvest, depth);
             harvest.has_news()
         };
-        lock(&self.ledger).age();
+        let hot = lock(&self.ledger).age();
         if look(Depth::Everything)
             || (mask.is_none() && patience.has_run_out())
             || (!patience.has_run_out()
                 && spin(
                     critical,
                     patience,
+                    hot,
                     |cpu| lock(&self.ledger).shares_cpu(cpu),
                     &mut look,
                 ))

@@ -2,10 +2,13 @@
 //!
 //! One thread plays both ends of a link over simulated verbs, from a stream's ring to its peer's.
 //! The simulation's own time is measured alone and taken off. Run it with
-//! `cargo run --release --example rdma_cost`.
+//! `cargo run --release --example rdma_cost`; it needs valgrind.
+
+mod cost;
 
 use std::time::{Duration, Instant};
 
+use cost::Cost;
 use sdpx_core::transport::rdma::verbs::simulated::{Counters, Fabric, Simulated};
 use sdpx_core::transport::rdma::verbs::{Completion, POLL_BATCH, QueuePair, Shape, Write};
 use sdpx_core::transport::rdma::{Keeper, Opening, Roster, Trust};
@@ -14,8 +17,6 @@ use sdpx_core::transport::{Carrier, Pipe};
 
 /// That of a process's first link under an 8 MiB memlock limit.
 const RING: u32 = 256 << 10;
-const SAMPLE: Duration = Duration::from_millis(100);
-const SAMPLES: usize = 9;
 
 struct Stream {
     producer: Producer,
@@ -101,28 +102,11 @@ fn shape() -> Shape {
     Shape::with_ring(RING).expect("an allowed size")
 }
 
-/// The median nanoseconds of one `round`, and how many were run.
-fn time(mut round: impl FnMut(), mut between: impl FnMut()) -> (f64, u64) {
-    let mut all_rounds = 0;
-    let mut samples = [(); SAMPLES].map(|()| {
-        let (start, mut rounds) = (Instant::now(), 0);
-        while start.elapsed() < SAMPLE {
-            (0..1000).for_each(|_| round());
-            between();
-            rounds += 1000;
-        }
-        all_rounds += rounds;
-        start.elapsed().as_nanos() as f64 / rounds as f64
-    });
-    samples.sort_by(f64::total_cmp);
-    (samples[SAMPLES / 2], all_rounds)
-}
-
-/// Nanoseconds that the simulation alone takes to post, carry and poll a request of `len` bytes.
-fn simulation_cost(len: u32) -> f64 {
+/// Posts, carries and polls a request of `len` bytes, in the simulation alone.
+fn bare_requests(len: u32) -> impl FnMut(u32) {
     let (fabric, [mut from, mut to]) = Fabric::connect(shape());
     let (mut polled, mut count) = ([Completion::Sent(0); POLL_BATCH], 0u32);
-    let round = || {
+    let mut round = move || {
         count += 1;
         let signal = count.is_multiple_of(32).then_some(0);
         let offset = count % (RING / len) * len;
@@ -141,10 +125,11 @@ fn simulation_cost(len: u32) -> f64 {
             from.poll(&mut polled).unwrap();
         }
     };
-    time(round, || ()).0
+    move |rounds| (0..rounds).for_each(|_| round())
 }
 
-fn measure(case: &Case) {
+/// The network, and what runs a number of rounds of the case on it.
+fn prepare(case: &'static Case) -> (Fabric, impl FnMut(u32)) {
     let (fabric, queues) = Fabric::connect(shape());
     let rosters: [&Roster<Simulated>; 2] = [(); 2].map(|()| &*Box::leak(Box::default()));
     let mut keepers = rosters.map(|roster| Keeper::new(roster).unwrap());
@@ -159,7 +144,8 @@ fn measure(case: &Case) {
     let mut streams: Vec<_> = (0..case.streams).map(open).collect();
     let mut buffer = vec![1; case.size];
 
-    let mut send = |from: usize| {
+    let network = fabric.clone();
+    let mut send = move |from: usize| {
         for stream in &mut streams {
             (0..case.burst).for_each(|_| stream[from].write(&buffer));
         }
@@ -176,7 +162,7 @@ fn measure(case: &Case) {
             }
         }
     };
-    let mut serve = || {
+    let mut serve = move || {
         keepers
             .iter_mut()
             .for_each(|keeper| _ = keeper.advance(Instant::now()))
@@ -186,34 +172,51 @@ fn measure(case: &Case) {
         .iter()
         .for_each(|link| link.with_program(|_, _| Ok(())));
     serve();
-    let (nanoseconds, rounds) = time(
-        || (0..=usize::from(case.is_echoed)).for_each(&mut send),
-        serve,
-    );
+    let run = move |rounds| {
+        (0..rounds).for_each(|_| (0..=usize::from(case.is_echoed)).for_each(&mut send));
+        serve();
+    };
+    (network, run)
+}
 
+fn measure(index: usize) {
+    let case = &CASES[index];
+    let (fabric, run) = prepare(case);
+    let (total, rounds) = Cost::of(run, &["case", &index.to_string()]);
     let messages = (case.streams * case.burst) as f64;
     let each = |count: fn(Counters) -> u64| {
         (count(fabric.counters(0)) + count(fabric.counters(1))) as f64 / rounds as f64 / messages
     };
     let (requests, bytes) = (each(|it| it.requests), each(|it| it.bytes));
-    let own = nanoseconds / messages - requests * simulation_cost((bytes / requests) as u32);
+    let len = (bytes / requests) as u32;
+    let (simulation, _) = Cost::of(bare_requests(len), &["request", &len.to_string()]);
+    let own = |part: fn(Cost) -> f64| part(total) / messages - requests * part(simulation);
     let payload = (case.size << usize::from(case.is_echoed)) as f64;
     println!(
-        "{:22}{:>10.0}{own:>10.0}{:>10.1}{requests:>10.3}{:>11.3}{:>8.3}{:>14.2}",
+        "{:22}{:>8.0}{:>8.1}{:>14.0}{:>10.3}{requests:>10.3}{:>11.3}{:>14.2}",
         case.name,
-        nanoseconds / messages,
-        payload * 8.0 / own,
+        own(|it| it.nanoseconds),
+        payload * 8.0 / own(|it| it.nanoseconds),
+        own(|it| it.instructions),
+        own(|it| it.system_calls),
         each(|it| it.signalled),
-        each(|it| it.events),
         bytes / payload,
     );
 }
 
 fn main() {
+    // `Cost::of` runs this program again, to count one subject's rounds.
+    if let [_, subject, which, rounds] = &std::env::args().collect::<Vec<_>>()[..] {
+        let [which, rounds] = [which, rounds].map(|number| number.parse().expect("a number"));
+        return match subject.as_str() {
+            "case" => prepare(&CASES[which as usize]).1(rounds),
+            _ => bare_requests(which)(rounds),
+        };
+    }
     println!("For each write or round trip, both ends together. A request is one doorbell.");
     println!(
-        "{:22}{:>10}{:>10}{:>10}{:>10}{:>11}{:>8}{:>14}",
-        "", "total ns", "own ns", "Gbit/s", "requests", "signalled", "events", "wire/payload"
+        "{:22}{:>8}{:>8}{:>14}{:>10}{:>10}{:>11}{:>14}",
+        "", "own ns", "Gbit/s", "instructions", "syscalls", "requests", "signalled", "wire/payload"
     );
-    CASES.iter().for_each(measure);
+    (0..CASES.len()).for_each(measure);
 }
