@@ -237,6 +237,8 @@ impl Channel {
             consumed: consumed as u32,
             window_log: self.end.incoming_window().max(1).ilog2() as u8,
         };
+        // Also first, or a backlog that fills every batch would keep it out for good.
+        self.put_status(batch, address, request)?;
         while self.sent < self.noticed || consumed != self.reported {
             let unsent = (self.noticed - self.sent) as usize;
             let Some(place) = batch.data(address, unsent) else {
@@ -252,15 +254,21 @@ impl Channel {
             self.sent += place.len() as u64;
             self.reported = consumed;
         }
+        self.put_status(batch, address, request)?;
+        if self.is_closed {
+            batch.put(address, Body::Close)?;
+        }
+        (self.sent == self.noticed && consumed == self.reported).then_some(())
+    }
+
+    #[inline]
+    fn put_status(&mut self, batch: &mut Writer, address: Address, request: u32) -> Option<()> {
         if matches!(self.delivery, Delivery::Queued(after) if after.min(self.noticed) <= self.sent)
         {
             batch.put(address, Body::Status(self.status))?;
             self.delivery = Delivery::Posted(request);
         }
-        if self.is_closed {
-            batch.put(address, Body::Close)?;
-        }
-        (self.sent == self.noticed && consumed == self.reported).then_some(())
+        Some(())
     }
 
     #[inline]

@@ -168,3 +168,23 @@ fn closing_delivers_the_last_status_and_then_hangs_up() {
     assert!(peer.far_status().done && peer.has_far_side_hung_up());
     assert!(!rig.ends[0].has_channels());
 }
+
+#[test]
+fn a_status_is_not_starved_by_the_bytes_behind_it() {
+    let mut rig = Rig::new(4 << 10);
+    let mut stream = rig.open(CAPACITY);
+    rig.write(&mut stream, 0, 10_000);
+    stream.programs[0].end.publish_status(Status {
+        ready: true,
+        ..Status::default()
+    });
+    rig.ends[0].status_changed(stream.ids[0]).unwrap();
+    rig.write(&mut stream, 0, 100_000);
+    while stream.programs[1].end.arrived() < 20_000 {
+        for end in 0..2 {
+            while rig.fabric.carry(end) {}
+            rig.ends[1 - end].poll().unwrap();
+        }
+    }
+    assert!(stream.programs[1].end.far_status().ready);
+}
