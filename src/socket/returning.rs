@@ -88,6 +88,10 @@ pub fn settle(sockets: &[&'static Socket]) {
             }
         });
     }
+    // Another thread may have ended a session, and not yet have told the epoll sets.
+    for socket in sockets {
+        socket.update(|control| control.watchers_are_behind = true);
+    }
 }
 
 /// Brings every stream back to TCP. The caller has paused the service, so none upgrades again.

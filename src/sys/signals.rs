@@ -179,19 +179,45 @@ pub(super) fn deliver_deferred(state: &ThreadState) {
     real::set_errno(errno);
 }
 
-fn change_mask(how: c_int, signals: u64) {
-    // SAFETY: the kernel reads one 8-byte mask.
+/// The kernel's 64 bits of a signal set.
+pub(super) fn bits(set: &libc::sigset_t) -> u64 {
+    // SAFETY: the set starts with them.
+    unsafe { *std::ptr::from_ref(set).cast() }
+}
+
+/// Blocks a wait's mask between its sleeps too. Holds the signals that were not blocked already.
+pub struct WaitMask(u64);
+
+impl WaitMask {
+    pub fn block(mask: &libc::sigset_t) -> Self {
+        Self(bits(mask) & !change_mask(libc::SIG_BLOCK, bits(mask)))
+    }
+}
+
+impl Drop for WaitMask {
+    fn drop(&mut self) {
+        if self.0 != 0 {
+            change_mask(libc::SIG_UNBLOCK, self.0);
+        }
+    }
+}
+
+/// Returns the mask as it was.
+fn change_mask(how: c_int, signals: u64) -> u64 {
+    let mut before = 0u64;
+    // SAFETY: the kernel reads one 8-byte mask, and writes another.
     unsafe {
         real::syscall(
             libc::SYS_rt_sigprocmask,
             how as _,
             &raw const signals as _,
-            0,
+            &raw mut before as _,
             8,
             0,
             0,
         )
     };
+    before
 }
 
 /// Runs `work` with every signal blocked, so that a thread started by it inherits that mask.

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 
-use super::{Critical, real};
+use super::{Critical, real, signals};
 
 /// A futex always has a time-out: only then does the kernel never restart it after a handler.
 const LONGEST: Duration = Duration::from_secs(86_400);
@@ -117,9 +117,7 @@ impl Drop for Spoilable<'_> {
 /// Runs the handlers that were put off in a wait, under the mask that the wait has. A signal in that
 /// mask counts as having come before the wait, and does not interrupt it.
 pub fn run_handlers(critical: &Critical, mask: Option<&libc::sigset_t>) -> Result<(), Errno> {
-    // SAFETY: a signal set starts with the kernel's 64 bits.
-    let masked = mask.map_or(0, |mask| unsafe { *std::ptr::from_ref(mask).cast::<u64>() });
-    if critical.state.deferred.get() & !masked == 0 {
+    if critical.state.deferred.get() & !mask.map_or(0, signals::bits) == 0 {
         critical.outside(|| ());
         return Ok(());
     }

@@ -14,6 +14,7 @@ use super::{Patience, epoll, one};
 use crate::report::Reason;
 use crate::socket::table::SOCKETS;
 use crate::socket::{Direction, Look, Parked, Session, Socket};
+use crate::sys::signals::WaitMask;
 use crate::sys::{Critical, contained, real, sleep};
 use crate::transport::rdma;
 
@@ -181,6 +182,7 @@ impl<'a> Sorted<'a> {
         critical: &Critical,
         patience: &mut Patience,
         mask: Option<&sigset_t>,
+        blocked: &mut Option<WaitMask>,
     ) -> Result<(), Errno> {
         if self.members.is_empty() {
             if rdma::is_in_use() {
@@ -210,6 +212,7 @@ impl<'a> Sorted<'a> {
         }
         // Even with no time left, a pending signal that the mask lets in must be seen.
         if !has_news && (mask.is_some() || !patience.has_run_out()) {
+            *blocked = blocked.take().or_else(|| mask.map(WaitMask::block));
             self.sleep(critical, patience.deadline(), mask)?;
             self.look(Depth::Rings);
         }
@@ -224,9 +227,10 @@ pub fn poll(
     patience: &mut Patience,
     mask: Option<&sigset_t>,
 ) -> Result<usize, Errno> {
+    let mut blocked = None;
     loop {
         let mut sorted = Sorted::new(fds);
-        sorted.wait(critical, patience, mask)?;
+        sorted.wait(critical, patience, mask, &mut blocked)?;
         let (ready, has_changed) = (
             sorted.ready(),
             sorted.members.iter().any(|member| member.session.is_over()),
@@ -235,6 +239,7 @@ pub fn poll(
         if ready > 0 {
             return Ok(ready);
         } else if critical.signalled() {
+            blocked = None;
             sleep::run_handlers(critical, mask)?;
         } else if !has_changed && patience.has_run_out() {
             return Ok(0);

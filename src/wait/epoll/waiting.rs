@@ -11,6 +11,7 @@ use super::entry::Purpose;
 use super::ledger::Ledger;
 use super::{BELL_DATA, EpollSet};
 use crate::socket::{Look, Watcher};
+use crate::sys::signals::WaitMask;
 use crate::sys::sync::lock;
 use crate::sys::{Critical, contained, real, sleep};
 use crate::transport::bell::Notes;
@@ -310,7 +311,9 @@ impl EpollSet {
         {
             return Ok(());
         }
+        let mut blocked = None;
         loop {
+            blocked = blocked.or_else(|| mask.map(WaitMask::block));
             let mut sleeper = Sleeper::new();
             let mut fds = PollFds::from_slice(&[readable(fd)]);
             let has_event = lock(&self.ledger).arm();
@@ -332,6 +335,7 @@ impl EpollSet {
             }) {
                 return Ok(());
             } else if critical.signalled() {
+                blocked = None;
                 sleep::run_handlers(critical, mask)?;
             } else if patience.has_run_out() {
                 return Ok(());
