@@ -160,6 +160,11 @@ fn write_slowly(
                 return Err(Errno::PIPE);
             }
             WriteStep::Shut => return Ok(0),
+            // An empty write too must learn whether the socket is shut.
+            WriteStep::Retry if source.remaining() == 0 => {
+                call.check_open()?;
+                continue;
+            }
             _ if source.remaining() == 0 => return Ok(0),
             WriteStep::Trickle(parked) => {
                 call.done += write_piece(call, parked, &mut source, TRICKLE)?

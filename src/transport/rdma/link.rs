@@ -301,12 +301,17 @@ impl Attention {
         self.talked_in_tick = false;
         multiplexer.report()?;
 
+        let has_work = multiplexer.has_work();
         let batches = multiplexer.batches();
         let has_moved =
             replace(&mut self.completions_seen, batches.completions()) != batches.completions();
         if has_moved || batches.settled() {
             self.stalled_ticks = 0;
-            return Ok(());
+            // Credit comes neither from a stopped peer nor over a dead path. This tells them apart.
+            return match has_work && !has_moved {
+                true => batches.nudge(),
+                false => Ok(()),
+            };
         }
         self.stalled_ticks += 1;
         if self.stalled_ticks >= TICKS_TO_FAIL {

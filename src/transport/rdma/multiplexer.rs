@@ -312,7 +312,7 @@ impl<Q: QueuePair> Multiplexer<Q> {
     /// Whether only the peer or a stream can give this end anything to do.
     #[inline]
     pub fn is_at_rest(&self) -> bool {
-        self.batches.settled() && self.unreported.is_empty()
+        self.batches.settled() && self.unreported.is_empty() && !self.has_work()
     }
 
     pub fn has_channels(&self) -> bool {

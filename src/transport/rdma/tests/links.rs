@@ -226,6 +226,20 @@ fn the_watchdog_gives_up_a_path_that_carries_nothing() {
 }
 
 #[test]
+fn the_watchdog_gives_up_a_path_that_dies_while_only_credit_is_awaited() {
+    let (fabric, processes) = connect(16 << 10);
+    let [mut writer, _reader] = open(&processes);
+    // The peer is as good as stopped while its link is locked.
+    let failure = processes[1].link.with(|_| {
+        writer.write(64 << 10);
+        wait_until(|| processes[0].link.with(|it| Ok(it.batches().settled())) == Some(true));
+        fabric.set_instant(false);
+        Ok(processes[0].closed.recv_timeout(PATIENCE))
+    });
+    assert_eq!(failure, Some(Ok(Failure::Stalled)));
+}
+
+#[test]
 fn a_link_closes_when_its_last_stream_has_gone() {
     let (_fabric, processes) = connect(16 << 10);
     drop(open(&processes));

@@ -56,8 +56,8 @@ impl Host {
         self.keeper.deadline().is_some()
     }
 
-    pub fn is_timer_near(&self) -> bool {
-        (self.keeper.deadline()).is_some_and(|deadline| deadline < self.now + HORIZON)
+    pub fn near_timer(&self) -> Option<Instant> {
+        (self.keeper.deadline()).filter(|&deadline| deadline < self.now + HORIZON)
     }
 
     pub fn await_timer(&mut self) {

@@ -194,9 +194,13 @@ impl Pipe for Real {
     fn retained(&self, side: usize, offset: u8) -> Option<u8> {
         let length = self.scenario.link.block;
         let from = u64::from(offset) * length as u64;
-        let (start, kept) = self.halves[side].producer.retained(from).ok()?;
-        // SAFETY: the stretch lies in the segment, and no other thread has that.
-        let bytes = unsafe { std::slice::from_raw_parts(start, kept) };
+        let mut bytes = Vec::new();
+        for _stretch in 0..2 {
+            let at = from + bytes.len() as u64;
+            let (start, kept) = self.halves[side].producer.retained(at).ok()?;
+            // SAFETY: the stretch lies in the segment, and no other thread has that.
+            bytes.extend_from_slice(unsafe { std::slice::from_raw_parts(start, kept) });
+        }
         block::name(side, bytes.get(..length)?)
     }
 
@@ -243,7 +247,10 @@ impl Pipe for Real {
             Chore::Serve => host.is_service_called(),
             Chore::Spin => false,
             Chore::Doze => host.is_asleep() && self.fabric.has_event(side),
-            Chore::Tick => host.is_timer_near(),
+            // The earlier first: a host that waits for the other's credit ticks until it comes.
+            Chore::Tick => host.near_timer().is_some_and(|own| {
+                (self.hosts[1 - side].near_timer()).is_none_or(|other| own <= other)
+            }),
         }
     }
 
