@@ -153,8 +153,8 @@ impl<'a> Trial<'a> {
         // Gives the key that is read a value.
         benchmark("set", 1, 200)?;
         // Each client has to stay long after its upgrade, even where requests are slow.
-        // A first link takes a second of an emulated host's, in which TCP serves thousands.
-        let start_up = if self.setup.across_hosts() {
+        // sdpx's first link takes a second of an emulated host's, in which TCP serves thousands.
+        let start_up = if self.setup.across_hosts() && self.stack == Stack::Sdpx {
             130_000
         } else {
             2000
