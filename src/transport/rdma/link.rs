@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 use super::Failure;
 use super::multiplexer::{Merge, Multiplexer};
 use super::signals::{LinkId, Signals};
-use super::verbs::{QueuePair, Shape};
+use super::verbs::{Broken, QueuePair, Shape};
 use crate::sys::sync::lock;
 
 /// A hot link cools after this many ticks without the program.
@@ -244,7 +244,8 @@ impl<Q: QueuePair> Link<Q> {
             let watched = attention.decide(multiplexer);
             if replace(&mut attention.is_watched, watched) != watched {
                 let fd = event_fd(&multiplexer.batches().queue);
-                self.signals.set_watched(self.id, fd, watched);
+                (self.signals.set_watched(self.id, fd, watched))
+                    .map_err(|errno| Broken::Call("epoll_ctl", errno))?;
             }
             if watched || self.signals.is_listening() {
                 multiplexer.listen()?;

@@ -106,13 +106,13 @@ impl Signals {
         }
     }
 
-    pub fn set_watched(&self, id: LinkId, fd: BorrowedFd, watched: bool) {
-        let _ = epoll::modify(
-            &self.service,
-            fd,
-            EventData::new_u64(id.0),
-            interest(watched),
-        );
+    /// An entry without interest would still wake the service thread for each event, since a
+    /// completion channel does not tell epoll what kind of event it has.
+    pub fn set_watched(&self, id: LinkId, fd: BorrowedFd, watched: bool) -> Result<(), Errno> {
+        match watched {
+            true => epoll::add(&self.service, fd, EventData::new_u64(id.0), interest(true)),
+            false => epoll::delete(&self.service, fd),
+        }
     }
 
     pub fn ready_links(&self, mut visit: impl FnMut(LinkId)) {
