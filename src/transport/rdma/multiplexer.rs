@@ -64,6 +64,8 @@ pub struct Multiplexer<Q> {
     inbox: Vec<Vec<u8>>,
     burst: Burst,
     armed: Option<Notify>,
+    /// An event has been seen, and is still to be taken from the descriptor.
+    has_spent_event: bool,
     /// Counts statuses and control messages, in either direction.
     conversation: u64,
     /// Counts the frames for channels.
@@ -83,6 +85,7 @@ impl<Q: QueuePair> Multiplexer<Q> {
             inbox: Vec::new(),
             burst: Burst::default(),
             armed: None,
+            has_spent_event: false,
             conversation: 0,
             frames: 0,
         }
@@ -264,6 +267,9 @@ impl<Q: QueuePair> Multiplexer<Q> {
     /// Makes sure that an event follows whatever this end has to act on.
     #[inline]
     pub fn listen(&mut self) -> Result<(), Failure> {
+        if self.has_spent_event {
+            self.take_event()?;
+        }
         loop {
             let wanted = match self.has_work() {
                 true => Notify::Any,
@@ -278,8 +284,16 @@ impl<Q: QueuePair> Multiplexer<Q> {
         }
     }
 
+    /// As [`Self::take_event`], but leaves the system call until [`Self::listen`], which a program
+    /// that answers reaches only when its answer is on the way.
+    pub fn see_event(&mut self) -> Result<(), Failure> {
+        self.has_spent_event = true;
+        self.poll()
+    }
+
     /// The event descriptor was readable.
     pub fn take_event(&mut self) -> Result<(), Failure> {
+        self.has_spent_event = false;
         if self.batches.queue.take_event()? {
             self.armed = None;
         }

@@ -103,13 +103,13 @@ impl<Q: QueuePair> Sleep<Q> {
             return;
         }
         let members = roster.members();
-        let take_event = |link: &Arc<Link<Q>>| {
-            link.with(Multiplexer::take_event);
+        let see_event = |link: &Arc<Link<Q>>| {
+            link.with(Multiplexer::see_event);
         };
         if members.all.len() == 1 {
-            members.all.values().for_each(take_event);
+            members.all.values().for_each(see_event);
         } else {
-            signals.ready_links(|id| members.all.get(&id).into_iter().for_each(take_event));
+            signals.ready_links(|id| members.all.get(&id).into_iter().for_each(see_event));
         }
     }
 }
