@@ -12,8 +12,8 @@ use super::Program;
 use crate::transport::Pipe;
 use crate::transport::bell::Bell;
 use crate::transport::doorbell::{Doorbell, Interest, Slot};
-use crate::transport::rdma::verbs::Shape;
 use crate::transport::rdma::verbs::simulated::{Fabric, Simulated};
+use crate::transport::rdma::verbs::{QueuePair, Shape, Write};
 use crate::transport::rdma::{Failure, Keeper, Link, News, Opening, Roster, Trust};
 use crate::transport::ring::CAPACITY;
 
@@ -210,6 +210,44 @@ fn the_service_threads_finish_for_programs_that_went_away_and_then_rest() {
         thread::sleep(Duration::from_millis(100));
         wakes() == before && processes.iter().all(|process| process.is_idle.load(SeqCst))
     });
+}
+
+#[test]
+fn a_sleepers_event_costs_no_other_thread_and_no_call_before_the_answer() {
+    let shape = Shape::with_ring(16 << 10).unwrap();
+    let (fabric, [queue, mut peer]) = Fabric::connect(shape);
+    fabric.set_instant(true);
+    let (events, now) = (queue.event_fd(), Instant::now());
+    let roster: &Roster<_> = Box::leak(Box::default());
+    let mut keeper = Keeper::new(roster).unwrap();
+    let link = keeper.add(queue, shape, PATIENCE).unwrap();
+    let service_set = format!("/proc/self/fdinfo/{}", keeper.fd().as_raw_fd());
+    let is_in_service_set = || {
+        let entries = std::fs::read_to_string(&service_set).unwrap();
+        entries.contains(&format!("tfd: {events:8} "))
+    };
+    assert!(is_in_service_set());
+    link.with_program(|_, _| Ok(()));
+    keeper.advance(now);
+    assert!(!is_in_service_set());
+
+    for arrivals in 1..=2 {
+        let sleep = roster.before_sleep().unwrap();
+        assert_eq!(wait([sleep.fd()], Duration::ZERO), [false]);
+        let credit = Write {
+            offset: 0,
+            len: 0,
+            immediate: Some(0),
+            signal: None,
+            inline: false,
+        };
+        peer.post_write(credit).unwrap();
+        assert_eq!(wait([sleep.fd()], Duration::ZERO), [true]);
+        sleep.after_sleep(true);
+        let completions = link.with(|it| Ok(it.batches().completions()));
+        assert_eq!(completions, Some(arrivals));
+        assert_eq!(wait([events], Duration::ZERO), [true]);
+    }
 }
 
 #[test]
