@@ -40,12 +40,13 @@ fn benchmark(pair: &Pair, options: &str) -> Command {
         .sdpx()
 }
 
-fn serve_benchmark(pair: &Pair, clients: u64, share: f64, adjust: fn(Command) -> Command) {
-    let server = start(adjust(server_command(&pair.server).sdpx()));
+fn serve_benchmark(pair: &Pair, clients: u64, share: f64) {
+    let limited = |command: Command| command.unprivileged().memlock(8 * MIB);
+    let server = start(limited(server_command(&pair.server).sdpx()));
     ask(&pair.server, PORT, "setrange key:__rand_int__ 1023 x");
     let meter = pair.meter();
     let requests = sized(pair, 300_000, 100_000_000);
-    let load = adjust(benchmark(
+    let load = limited(benchmark(
         pair,
         &format!("-t get -c {clients} -n {requests}"),
     ));
@@ -58,16 +59,14 @@ fn serve_benchmark(pair: &Pair, clients: u64, share: f64, adjust: fn(Command) ->
     server.terminate().success();
 }
 
-on_both_transports!(redis_benchmark);
-fn redis_benchmark(pair: &Pair) {
-    serve_benchmark(pair, 8, NEARLY_ALL, |command| command);
+on_both_transports!(benchmark_unprivileged_with_8_mib_of_memlock);
+fn benchmark_unprivileged_with_8_mib_of_memlock(pair: &Pair) {
+    serve_benchmark(pair, 8, NEARLY_ALL);
 }
 
-on_both_transports!(unprivileged_with_8_mib_of_memlock);
-fn unprivileged_with_8_mib_of_memlock(pair: &Pair) {
-    serve_benchmark(pair, 50, MOST, |command| {
-        command.unprivileged().memlock(8 * MIB)
-    });
+on_both_transports!(fifty_clients, #[ignore = "long: emulated"]);
+fn fifty_clients(pair: &Pair) {
+    serve_benchmark(pair, 50, MOST);
 }
 
 on_both_transports!(snapshots_and_a_replica, #[ignore = "long: emulated"]);

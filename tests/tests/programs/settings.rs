@@ -31,7 +31,7 @@ fn footprint(pair: &Pair, adjust: impl Fn(Command) -> Command) -> Footprint {
     }
 }
 
-on_both_transports!(an_unlisted_program_is_untouched);
+on_both_transports!(an_unlisted_program_is_untouched, #[ignore = "long: emulated"]);
 fn an_unlisted_program_is_untouched(pair: &Pair) {
     let bare = footprint(pair, |server| server);
     let unlisted = footprint(pair, |server| {

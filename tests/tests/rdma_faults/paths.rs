@@ -62,6 +62,7 @@ fn the_servers_device_is_removed_and_added_again() {
 }
 
 #[test]
+#[ignore = "long: an idle variant of a quick test"]
 fn an_idle_stream_whose_path_was_cut_goes_on_over_tcp() {
     let mut rig = Rig::upgraded();
     cut_path_to(&rig.lab.a);

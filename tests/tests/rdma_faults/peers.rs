@@ -18,6 +18,7 @@ fn a_killed_server_resets_a_flow_and_leaves_no_queue_pair() {
 }
 
 #[test]
+#[ignore = "long: two flows and a pause"]
 fn a_stopped_server_loses_nothing_and_keeps_its_link() {
     let mut rig = Rig::upgraded();
     rig.client.order("flow");
@@ -60,6 +61,7 @@ fn after_the_host_has_gone(option: &str, before: &[&str], after: &str) -> String
 }
 
 #[test]
+#[ignore = "long: an idle variant of a quick test"]
 fn keepalive_finds_that_an_idle_streams_host_has_gone() {
     let answer = after_the_host_has_gone("keepalive 4", &[], "listen");
     assert_eq!(answer, "error TimedOut");
@@ -84,6 +86,7 @@ fn sleeps(host: &Host, pid: u32) -> String {
 }
 
 #[test]
+#[ignore = "long: waits for a link to rest and to close"]
 fn idle_streams_wake_nobody_and_an_unused_link_closes() {
     let mut rig = Rig::upgraded();
     let ends = [

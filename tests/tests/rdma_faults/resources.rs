@@ -36,6 +36,7 @@ fn without_access_to(file: &str, test: impl FnOnce(Lab)) {
 }
 
 #[test]
+#[ignore = "long: a variant of a quick test"]
 fn no_permission_on_the_device() {
     without_access_to("/dev/infiniband/uverbs*", |lab| {
         client_stays_on_tcp(lab, |command| command, Reason::RdmaDenied);
@@ -43,6 +44,7 @@ fn no_permission_on_the_device() {
 }
 
 #[test]
+#[ignore = "long: the other end of a quick test"]
 fn a_server_that_cannot_make_a_link_tells_its_client() {
     without_access_to("/dev/infiniband/uverbs*", |mut lab| {
         std::mem::swap(&mut lab.a, &mut lab.b);

@@ -66,6 +66,7 @@ fn a_squatter_with_a_wrong_guess_gets_no_pipe() {
 }
 
 #[test]
+#[ignore = "long: the other end of a quick test"]
 fn a_caller_with_a_wrong_guess_gets_no_pipe() {
     let mut rig = Rig::with(Lab::acquire(), plain, usual);
     let a = rig.lab.a.clone();
@@ -105,6 +106,7 @@ fn a_caller_who_claims_to_have_seen_nothing_draws_no_byte() {
 }
 
 #[test]
+#[ignore = "long: the quick tests have it on one host"]
 fn a_caller_with_another_version_leaves_the_stream_on_tcp() {
     let mut rig = Rig::with(Lab::acquire(), plain, usual);
     rig.client.order("open 1");
