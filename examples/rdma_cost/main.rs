@@ -118,7 +118,7 @@ fn bare_requests(len: u32) -> impl FnMut(u32) {
             inline: false,
         })
         .unwrap();
-        fabric.carry(0);
+        fabric.carry_all(0);
         to.poll(&mut polled).unwrap();
         if signal.is_some() {
             to.post_receives(32).unwrap();
@@ -156,7 +156,10 @@ fn prepare(case: &'static Case) -> (Fabric, impl FnMut(u32)) {
                     if !case.is_echoed || case.streams > 1 {
                         rosters[from].poll();
                     }
-                    while fabric.carry(from) || (!case.is_echoed && fabric.carry(1 - from)) {}
+                    fabric.carry_all(from);
+                    if !case.is_echoed {
+                        fabric.carry_all(1 - from);
+                    }
                     rosters[1 - from].poll();
                 }
             }

@@ -162,6 +162,12 @@ impl Fabric {
         self.lock().carry(from)
     }
 
+    /// Carries every request of one end.
+    pub fn carry_all(&self, from: usize) {
+        let mut state = self.lock();
+        while state.carry(from) {}
+    }
+
     /// The first half of [`Self::carry`]: the request reaches the other end.
     pub fn land(&self, from: usize) -> bool {
         self.lock().land(from)
