@@ -60,7 +60,7 @@ impl Control {
             self.reason = self.reason.or(Some(Reason::NoPeer));
         }
         // Another holder may still read them; the peer's replay then meets an open socket.
-        self.closing.must_reset = self.is_owed_bytes() && self.is_sole_holder(socket);
+        self.closing.must_reset = self.has_unread_bytes() && self.is_sole_holder(socket);
         self.leave(None);
         self.advance(socket, Instant::now());
     }
@@ -82,7 +82,7 @@ impl Control {
         let awaits_replay = self.is_owed_bytes()
             && self
                 .stream()
-                .is_some_and(|stream| stream.read_from() == ReadFrom::Tcp);
+                .is_some_and(|stream| stream.read_from() != ReadFrom::Ring);
         (!is_on_rdma || self.stream().is_some_and(Stream::is_orphaned))
             && self.stream().is_none_or(Stream::has_sender_returned)
             && (self.closing.must_reset || !awaits_replay)

@@ -61,6 +61,14 @@ impl Engagement {
             .map_or(ReadFrom::Tcp, Stream::read_from)
     }
 
+    /// How many bytes the program may read from a frozen ring.
+    pub fn leftovers(&self) -> u64 {
+        let stream = self.stream.as_ref().filter(|it| it.offers_leftovers());
+        stream.map_or(0, |stream| {
+            (self.session.end().unread()).saturating_sub(stream.leftovers_read())
+        })
+    }
+
     pub fn write_to(&self) -> WriteTo {
         match self.stream.as_ref().map_or(WriteTo::Tcp, Stream::write_to) {
             WriteTo::Tcp if self.hold.is_some() => WriteTo::Nowhere,
@@ -95,7 +103,10 @@ impl Engagement {
                 counts.add(transport, delivered);
                 counts.add(Transport::Tcp, end.published().saturating_sub(delivered));
             }
-            Direction::In => counts.add(transport, end.consumed()),
+            Direction::In => {
+                let leftovers = self.stream.as_ref().map_or(0, Stream::leftovers_read);
+                counts.add(transport, end.consumed() + leftovers);
+            }
         }
     }
 
@@ -198,7 +209,8 @@ impl Engagement {
         } else {
             self.write_to()
         };
-        let view = View::new(read_from, write_to, self.books.tcp != TcpState::Open);
+        let view = View::new(read_from, write_to, self.books.tcp != TcpState::Open)
+            .with_leftovers(self.leftovers() > 0);
         self.session.show(view, may_have_written);
     }
 }

@@ -9,6 +9,7 @@ use std::time::Instant;
 use rustix::io::Errno;
 
 use super::control::Control;
+use super::engagement::Engagement;
 use super::pacing::{Pacing, QuickWait};
 use super::table::SOCKETS;
 use super::{Direction, Parked, Session, Socket};
@@ -36,18 +37,6 @@ impl Reader {
     }
 
     #[inline(always)]
-    fn copy(&self, buffers: &mut Buffers, length: usize, flags: c_int) {
-        let mut skip = 0;
-        buffers.take(length, |to, stretch| {
-            if flags & libc::MSG_TRUNC == 0 {
-                // SAFETY: `Buffers` holds the program's writable memory.
-                unsafe { self.consumer.peek(skip, to, stretch) };
-            }
-            skip += stretch;
-        });
-    }
-
-    #[inline(always)]
     fn read(&mut self, buffers: &mut Buffers, flags: c_int) -> Result<usize, Corrupt> {
         let (known, wanted) = (self.consumer.known(), buffers.remaining());
         if known < wanted && self.session.is_on_rdma() {
@@ -70,13 +59,13 @@ impl Reader {
         }
         let available = self.consumer.known().min(wanted);
         if flags & libc::MSG_PEEK != 0 {
-            self.copy(buffers, available, flags);
+            copy(&self.consumer, 0, buffers, available, flags);
             return Ok(available);
         }
         let mut read = 0;
         while read < available {
             let (length, mut rest) = ((available - read).min(PIECE), *buffers);
-            self.copy(&mut rest, length, flags);
+            copy(&self.consumer, 0, &mut rest, length, flags);
             if self.consumer.consume(length).is_err() {
                 break;
             }
@@ -87,6 +76,18 @@ impl Reader {
     }
 }
 
+/// Gives the program `length` available bytes, from `skip` bytes past the tail.
+#[inline(always)]
+fn copy(consumer: &Consumer, mut skip: usize, buffers: &mut Buffers, length: usize, flags: c_int) {
+    buffers.take(length, |to, stretch| {
+        if flags & libc::MSG_TRUNC == 0 {
+            // SAFETY: `Buffers` holds the program's writable memory.
+            unsafe { consumer.peek(skip, to, stretch) };
+        }
+        skip += stretch;
+    });
+}
+
 /// What a read that the ring did not satisfy should do next.
 pub enum ReadStep {
     Retry,
@@ -94,6 +95,8 @@ pub enum ReadStep {
     Kernel(Parked),
     /// TCP answered without waiting. The buffers have moved on past any bytes.
     Answered(Result<usize, Errno>),
+    /// The buffers have had this many bytes from a frozen ring.
+    Leftovers(usize),
     /// Wait for input, as the socket's mode allows.
     Empty(Arc<Session>),
 }
@@ -155,7 +158,7 @@ impl Socket {
     /// Whether the peer has put bytes in the ring that the program has not consumed.
     pub fn has_ring_input(&self) -> bool {
         self.session()
-            .is_some_and(|session| session.end().arrived() != session.end().consumed())
+            .is_some_and(|session| session.end().unread() != 0)
     }
 
     /// `FIONREAD`, or `None` where the kernel knows.
@@ -165,20 +168,41 @@ impl Socket {
         let control = lock(&self.control);
         let (fd, engagement) = (control.fd()?, control.engagement.as_ref()?);
         let end = engagement.session.end();
-        let in_ring = if end.is_incoming_frozen() {
-            0
-        } else {
-            end.arrived().saturating_sub(end.consumed())
-        };
+        let in_ring = end.arrived().saturating_sub(end.consumed());
         Some(match engagement.read_from() {
+            ReadFrom::Tcp if end.is_incoming_frozen() => rustix::io::ioctl_fionread(fd).ok()?,
             ReadFrom::Tcp => rustix::io::ioctl_fionread(fd).ok()? + in_ring,
             ReadFrom::Ring => in_ring,
-            ReadFrom::Nowhere => 0,
+            ReadFrom::Nowhere => engagement.leftovers(),
         } as usize)
     }
 }
 
 impl Control {
+    fn read_leftovers(&mut self, socket: &Socket, buffers: &mut Buffers, flags: c_int) -> ReadStep {
+        let Some(Engagement {
+            session,
+            stream: Some(stream),
+            ..
+        }) = &mut self.engagement
+        else {
+            return ReadStep::Retry;
+        };
+        let mut consumer = Consumer::at_tail(session.end().clone());
+        let skip = stream.leftovers_read() as usize;
+        let available = consumer.available(skip + buffers.remaining());
+        let Ok(length @ 1..) = available.map(|bytes| bytes.saturating_sub(skip)) else {
+            self.abort(socket, Reason::ProtocolViolation);
+            return ReadStep::Retry;
+        };
+        copy(&consumer, skip, buffers, length, flags);
+        if flags & libc::MSG_PEEK == 0 {
+            stream.take_leftovers(length as u64);
+            self.advance(socket, Instant::now());
+        }
+        ReadStep::Leftovers(length)
+    }
+
     /// Reads TCP without waiting, so that no thread is ever in the kernel when a switch comes.
     fn read_tcp(
         &mut self,
@@ -200,6 +224,15 @@ impl Control {
                 return ReadStep::Kernel(Parked::new(socket, Direction::In));
             }
             ReadFrom::Tcp => {}
+            ReadFrom::Nowhere if engagement.leftovers() > 0 && buffers.remaining() > 0 => {
+                return self.read_leftovers(socket, buffers, flags);
+            }
+            // The ring was frozen after the last step looked.
+            ReadFrom::Ring
+                if session.end().is_incoming_frozen() && engagement.books.tcp == TcpState::Open =>
+            {
+                return ReadStep::Retry;
+            }
             ReadFrom::Ring | ReadFrom::Nowhere => return ReadStep::Empty(session),
         }
         let events = tcp::events(fd);

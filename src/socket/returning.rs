@@ -29,9 +29,18 @@ impl Control {
 
     /// Whether the ring holds unread bytes that the kernel's socket may never get.
     pub fn is_owed_bytes(&self) -> bool {
-        self.engagement.as_ref().is_some_and(|engagement| {
-            engagement.session.end().arrived() != engagement.session.end().consumed()
-        }) && self.stream().is_some_and(Stream::counts_incoming_ring)
+        self.engagement
+            .as_ref()
+            .is_some_and(|engagement| engagement.session.end().unread() != 0)
+            && self.stream().is_some_and(Stream::counts_incoming_ring)
+    }
+
+    /// Whether some of those are bytes that the program has not had.
+    pub fn has_unread_bytes(&self) -> bool {
+        (self.engagement.as_ref().zip(self.stream())).is_some_and(|(engagement, stream)| {
+            stream.counts_incoming_ring()
+                && engagement.session.end().unread() > stream.leftovers_read()
+        })
     }
 
     /// Ends a return that the peer has not answered.

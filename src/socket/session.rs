@@ -30,6 +30,7 @@ impl View {
     const WRITES_TCP: u8 = 8;
     const TCP_ENDED: u8 = 16;
     const IS_OVER: u8 = 32;
+    const HAS_LEFTOVERS: u8 = 64;
     const OVER: Self = Self(Self::IS_OVER | Self::READS_TCP | Self::WRITES_TCP);
 
     pub fn new(read_from: ReadFrom, write_to: WriteTo, has_tcp_ended: bool) -> Self {
@@ -44,6 +45,11 @@ impl View {
             WriteTo::Nowhere => 0,
         };
         Self(reads | writes | if has_tcp_ended { Self::TCP_ENDED } else { 0 })
+    }
+
+    /// A frozen ring has bytes for the program's next read.
+    pub fn with_leftovers(self, has_some: bool) -> Self {
+        Self(self.0 | if has_some { Self::HAS_LEFTOVERS } else { 0 })
     }
 
     #[inline]
@@ -166,7 +172,7 @@ impl Session {
     }
 
     pub fn has_input(&self) -> bool {
-        self.is_reading_ring() && self.end().has_news()
+        (self.is_reading_ring() && self.end().has_news()) || self.view().has(View::HAS_LEFTOVERS)
     }
 
     /// Whether an empty ring means no more than that the peer has not written yet.
@@ -271,6 +277,8 @@ impl Session {
             } else if !self.is_on_rdma() {
                 from_kernel |= READABLE | POLLRDHUP;
             }
+        } else if view.has(View::HAS_LEFTOVERS) {
+            events |= READABLE;
         }
         if view.has(View::WRITES_TCP) {
             from_kernel |= WRITABLE;

@@ -236,8 +236,8 @@ impl Io for Wiring<'_> {
         discarded as u64
     }
 
-    fn has_unread(&mut self) -> bool {
-        self.session.end().arrived() != self.session.end().consumed()
+    fn unread(&mut self) -> u64 {
+        self.session.end().unread()
     }
 
     fn is_incoming_frozen(&mut self) -> bool {

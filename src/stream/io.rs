@@ -50,8 +50,8 @@ pub trait Io {
     fn peek_tcp(&mut self, front: &mut [u8; FRAME_SIZE], only_if_noticed: bool) -> usize;
     /// Drops up to `count` bytes from TCP's receive queue, and returns how many.
     fn discard_tcp(&mut self, count: u64) -> u64;
-    /// Whether the incoming ring holds bytes that the program has not consumed.
-    fn has_unread(&mut self) -> bool;
+    /// How many bytes the incoming ring holds past its tail.
+    fn unread(&mut self) -> u64;
     fn is_incoming_frozen(&mut self) -> bool;
     /// Makes the incoming ring's tail final, and returns it.
     fn freeze_incoming(&mut self) -> u64;

@@ -65,6 +65,8 @@ struct Plan {
     link_is_suspect: bool,
     /// The program is closing the stream, which the peer need not report as a return.
     closing: bool,
+    /// How far past its frozen tail the program has read the incoming ring.
+    leftovers_read: u64,
     reason: Option<Reason>,
 }
 
@@ -153,6 +155,28 @@ impl Stream {
 
     pub fn read_from(&self) -> ReadFrom {
         self.receiver.read_from()
+    }
+
+    /// Whether the incoming ring's bytes past [`Self::leftovers_read`] are the program's next, though
+    /// the ring is frozen. A wait may have reported them, so they stay readable until TCP has them.
+    pub fn offers_leftovers(&self) -> bool {
+        matches!(
+            self.receiver,
+            Receiver::Stopped { .. } | Receiver::Skipping(_)
+        ) && self.counts_incoming_ring()
+    }
+
+    pub fn leftovers_read(&self) -> u64 {
+        self.plan.leftovers_read
+    }
+
+    /// The program has taken leftovers, whose replay must now be dropped.
+    pub fn take_leftovers(&mut self, count: u64) {
+        self.plan.leftovers_read += count;
+        if let Receiver::Stopped { at: ahead, .. } | Receiver::Skipping(ahead) = &mut self.receiver
+        {
+            *ahead += count;
+        }
     }
 
     pub fn write_to(&self) -> WriteTo {

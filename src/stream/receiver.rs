@@ -23,14 +23,15 @@ pub(super) enum Receiver {
     Live,
     /// The sender died. What it left in the ring comes before TCP's end.
     Orphaned,
-    /// The ring is frozen, and its unread bytes are owed on TCP, with no frame before them.
+    /// The ring was frozen before it went live. Its bytes are owed on TCP, with no frame before them.
     Owed,
-    /// The ring is frozen at `at`, and TCP's next bytes may be a frame.
+    /// The ring is frozen and read up to `at`, and TCP's next bytes may be a frame.
     Stopped {
         at: u64,
         token_seen: bool,
     },
-    /// Dropping replayed bytes that the program has already had.
+    /// Dropping replayed bytes that the program has already had, and then waiting for the first of
+    /// those that the ring still offers.
     Skipping(u64),
     Returned,
 }
@@ -116,29 +117,48 @@ impl Receiver {
                 Front::Data => Self::stop_early(step),
             },
             Self::Live => Self::live(step, leaving)?,
-            Self::Orphaned if !step.io.has_unread() => Self::Returned,
-            Self::Owed if step.peer.done || !step.io.has_unread() => Self::Returned,
+            Self::Orphaned if step.io.unread() == 0 => Self::Returned,
+            Self::Owed if step.peer.done || step.io.unread() == 0 => Self::Returned,
             // Even after a reset: if a FIN came first, the kernel would show a clean end.
             Self::Owed if !open => return Err(Fatal(Reason::PeerDied)),
             Self::Stopped { token_seen, .. }
                 if step.peer.done && token_seen >= step.peer.wrote_token =>
             {
-                Self::Returned
+                Self::Skipping(step.plan.leftovers_read)
             }
             Self::Stopped { at, .. } => match strip_frame(step, false) {
                 Front::Nothing if open => self,
-                Front::Nothing | Front::Data => Self::Returned,
+                Front::Nothing | Front::Data => Self::Skipping(step.plan.leftovers_read),
                 Front::Frame(Frame::Token(_)) => Self::Stopped {
                     at,
                     token_seen: true,
                 },
                 Front::Frame(Frame::Back { from }) => Self::after_back(step, at, from)?,
             },
-            Self::Skipping(left) => match left - step.io.discard_tcp(left) {
-                left if left > 0 && open => Self::Skipping(left),
-                _ => Self::Returned,
-            },
+            Self::Skipping(left) => Self::skip(step, left)?,
             _ => self,
+        })
+    }
+
+    fn skip(step: &mut Step<impl Io>, mut left: u64) -> Result<Self, Fatal> {
+        if left > 0 {
+            left -= step.io.discard_tcp(left);
+        }
+        let is_proved = step.marks.is_none() || step.own.echo.is_some();
+        let has_leftovers = is_proved && step.io.unread() > step.plan.leftovers_read;
+        if step.tcp != TcpState::Open {
+            // As for `Owed`. Across hosts the sender's death is always a reset.
+            let is_cut_short = has_leftovers && step.marks.is_none() && !step.peer.done;
+            return match is_cut_short {
+                true => Err(Fatal(Reason::PeerDied)),
+                false => Ok(Self::Returned),
+            };
+        }
+        let awaits_replay =
+            left > 0 || (has_leftovers && step.io.peek_tcp(&mut [0; FRAME_SIZE], false) == 0);
+        Ok(match awaits_replay {
+            true => Self::Skipping(left),
+            false => Self::Returned,
         })
     }
 
@@ -172,7 +192,10 @@ impl Receiver {
                 step.plan.leave_sending = true;
                 Self::Orphaned
             }
-            _ if step.marks.is_none() && (frozen || leaving) => Self::stop_early(step),
+            _ if step.marks.is_none() && (frozen || leaving) => {
+                Self::freeze(step);
+                Self::Skipping(0)
+            }
             _ if leaving => Self::Stopped {
                 at: Self::freeze(step),
                 token_seen: true,
@@ -184,10 +207,6 @@ impl Receiver {
     fn after_back(step: &mut Step<impl Io>, at: u64, from: u64) -> Result<Self, Fatal> {
         step.plan.leave(Reason::LinkFailed);
         step.plan.link_is_suspect = true;
-        match at.checked_sub(from) {
-            Some(0) => Ok(Self::Returned),
-            Some(repeated) => Ok(Self::Skipping(repeated)),
-            None => Err(Fatal(Reason::ProtocolViolation)),
-        }
+        (at.checked_sub(from).map(Self::Skipping)).ok_or(Fatal(Reason::ProtocolViolation))
     }
 }

@@ -401,6 +401,16 @@ impl Consumer {
         }
     }
 
+    /// For a look at what a frozen ring still holds.
+    pub fn at_tail(end: End) -> Self {
+        let tail = end.consumed();
+        Self {
+            tail,
+            head: tail,
+            ..Self::new(end)
+        }
+    }
+
     /// The bytes consumed so far.
     #[inline]
     pub fn tail(&self) -> u64 {

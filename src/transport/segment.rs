@@ -219,6 +219,12 @@ impl End {
         self.incoming().tail()
     }
 
+    /// The bytes that the incoming ring holds, if the far side is to be believed.
+    pub fn unread(&self) -> u64 {
+        let consumed = self.consumed();
+        self.arrived().wrapping_sub(consumed)
+    }
+
     /// The bytes that this side has published.
     #[inline]
     pub fn published(&self) -> u64 {

@@ -139,7 +139,8 @@ mod rdma {
         signals::read_ runtime::cancel_blocked_calls switching::return_by \
         switching::upgrade_under switching::upgrade_with switching::upgrade_after \
         fork::child_writes fork::fork_per_connection fork::passed_to_a_worker exec::exec_in_place \
-        sandbox::setuid_after faults::exit_with faults::killed_while_idle limits";
+        sandbox::setuid_after faults::exit_with faults::killed_while_idle \
+        faults::input_stays faults::close_after limits";
 
     /// Runs `command` with only Soft-RoCE's provider in sight. Each case is a new process, and
     /// loading all the providers in an emulated guest would take longer than the case.

@@ -93,7 +93,9 @@ fn receive_slowly<'a>(
                 buffers = whole;
                 continue;
             }
-            ReadStep::Answered(Ok(length @ 1..)) => call.done += length,
+            ReadStep::Answered(Ok(length @ 1..)) | ReadStep::Leftovers(length) => {
+                call.done += length
+            }
             ReadStep::Answered(result) => return result,
             ReadStep::Empty(session) if whole.remaining() == 0 && session.has_input() => {
                 return Ok(0);

@@ -111,6 +111,10 @@ impl<P: Pipe> World<P> {
             Ok(()) => self.follow_up(side),
             Err(_) => self.abort(side),
         }
+        // Every read that finds the ring empty or frozen takes such a step.
+        if is_fresh {
+            self.check_input_remains(side);
+        }
     }
 
     fn follow_up(&mut self, side: usize) {
@@ -130,7 +134,7 @@ impl<P: Pipe> World<P> {
     pub(crate) fn finish_closing(&mut self, side: usize) {
         let end = &self.ends[side];
         let can_close = |stream: &Stream| {
-            let awaits_replay = self.is_owed_bytes(side) && stream.read_from() == ReadFrom::Tcp;
+            let awaits_replay = self.is_owed_bytes(side) && stream.read_from() != ReadFrom::Ring;
             (end.must_reset && stream.is_replaying())
                 || ((!self.scenario.is_mirrored() || stream.is_orphaned())
                     && stream.has_sender_returned()
@@ -207,7 +211,10 @@ impl<P: Pipe> World<P> {
     }
 
     pub(crate) fn close(&mut self, side: usize) {
-        let must_reset = self.is_owed_bytes(side);
+        let stream = self.ends[side].stream.as_ref();
+        let must_reset = self.is_owed_bytes(side)
+            && u64::from(self.pipe.incoming(side).unread())
+                > stream.map_or(0, Stream::leftovers_read);
         let end = &mut self.ends[side];
         (end.errand, end.must_reset) = (Errand::Close, must_reset);
         if let Some(stream) = &mut end.stream {

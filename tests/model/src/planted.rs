@@ -20,6 +20,8 @@ pub enum Bug {
     ReleaseBeforeProof,
     /// The sender never says that it is done.
     DoneNotPublished,
+    /// A frozen ring is left before the replay of its bytes has begun to arrive.
+    ReplayNotAwaited,
     /// A write does not call its link. Only the real transport can have this one.
     WriteNotAnnounced,
 }
@@ -46,6 +48,9 @@ impl Bug {
             (Self::DoneNotPublished, Call::Publish(mut status)) => {
                 status.done = false;
                 world.perform(side, Call::Publish(status))
+            }
+            (Self::ReplayNotAwaited, Call::Unread) if world.pipe.incoming(side).is_frozen => {
+                Answer::Number(0)
             }
             _ => world.perform(side, call),
         }

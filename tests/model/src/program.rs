@@ -17,6 +17,8 @@ pub struct Program {
     pub is_gone: bool,
     pub has_seen_end: bool,
     pub has_seen_error: bool,
+    /// A wait could have reported input since its last read.
+    pub expects_input: bool,
     /// Frames that an impostor drew into this plain program's stream.
     stray_frames: u8,
 }
@@ -70,6 +72,7 @@ impl<P: Pipe> World<P> {
         match stream.map_or(ReadFrom::Tcp, Stream::read_from) {
             _ if program.has_seen_end || program.has_seen_error => ReadFrom::Nowhere,
             ReadFrom::Ring if ring.unread() > 0 && !ring.is_frozen => ReadFrom::Ring,
+            ReadFrom::Nowhere if self.next_leftover(side).is_some() => ReadFrom::Ring,
             ReadFrom::Tcp if has_tcp_answer => {
                 // The state machine speaks first when the connection has ended.
                 let is_informed = state == TcpState::Open || end.noticed != TcpState::Open;
@@ -85,12 +88,37 @@ impl<P: Pipe> World<P> {
         }
     }
 
+    /// How far past a frozen ring's tail the program's next byte lies, if it may read there.
+    fn next_leftover(&self, side: usize) -> Option<u8> {
+        let end = &self.ends[side];
+        let offers = |stream: &&Stream| end.tape.is_none() && stream.offers_leftovers();
+        let skip = end.stream.as_ref().filter(offers)?.leftovers_read() as u8;
+        (skip < self.pipe.incoming(side).unread()).then_some(skip)
+    }
+
+    pub(crate) fn check_input_remains(&mut self, side: usize) {
+        if self.programs[side].expects_input
+            && self.tcp.state(side) == TcpState::Open
+            && self.source(side) == ReadFrom::Nowhere
+        {
+            self.violate(Violation::InputWithdrawn);
+        }
+    }
+
     pub(crate) fn read(&mut self, side: usize) {
+        self.programs[side].expects_input = false;
         let item = if self.source(side) == ReadFrom::Ring {
             if self.scenario.has_impostor() {
                 return self.violate(Violation::ImpostorTookPart);
             }
-            let Some(offset) = self.pipe.consume(side) else {
+            let byte = match (self.next_leftover(side), &mut self.ends[side].stream) {
+                (Some(skip), Some(stream)) => {
+                    stream.take_leftovers(1);
+                    self.pipe.leftover(side, skip)
+                }
+                _ => self.pipe.consume(side),
+            };
+            let Some(offset) = byte else {
                 return self.violate(Violation::WrongByte);
             };
             Some(Item::Byte(self.ends[1 - side].ring_start + offset))

@@ -25,7 +25,7 @@ pub enum Call {
     TcpConsumed,
     PeekTcp { only_if_noticed: bool },
     DiscardTcp(u64),
-    HasUnread,
+    Unread,
     IsIncomingFrozen,
     FreezeIncoming,
 }
@@ -169,8 +169,8 @@ impl<F: FnMut(Call) -> Answer> Io for Tape<F> {
         self.number(Call::DiscardTcp(count)).unwrap_or(0)
     }
 
-    fn has_unread(&mut self) -> bool {
-        self.is(Call::HasUnread)
+    fn unread(&mut self) -> u64 {
+        self.number(Call::Unread).unwrap_or(0)
     }
 
     fn is_incoming_frozen(&mut self) -> bool {

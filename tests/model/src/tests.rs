@@ -133,7 +133,7 @@ fn a_million_schedules_over_verbs_are_sound() {
 }
 
 /// Each bug, a scenario small enough to search, and what the search finds first.
-fn planted() -> [(Bug, Scenario, Violation); 7] {
+fn planted() -> [(Bug, Scenario, Violation); 8] {
     let shared = live(Peer::SameHost, [2, 0], 1, 0);
     let across = live(OTHER_HOST, [2, 0], 2, 0);
     let impostor = switching(Peer::Impostor { is_wary: false }, [1, 0], 0, 0);
@@ -147,6 +147,7 @@ fn planted() -> [(Bug, Scenario, Violation); 7] {
             switching(OTHER_HOST, [1, 0], 0, 0),
             NeedlessReset,
         ),
+        (Bug::ReplayNotAwaited, shared, InputWithdrawn),
         (Bug::NoGuard, tight(dying), FalseEndOfFile),
         (Bug::ReleaseBeforeProof, impostor, ImpostorTookPart),
         (

@@ -50,7 +50,7 @@ impl<P: Pipe> World<P> {
                 end.has_tcp_news = true;
                 return Answer::Number(self.discard(side, count));
             }
-            Call::HasUnread => return (self.pipe.incoming(side).unread() > 0).into(),
+            Call::Unread => return self.pipe.incoming(side).unread().into(),
             Call::IsIncomingFrozen => return self.pipe.incoming(side).is_frozen.into(),
             Call::FreezeIncoming => return self.pipe.freeze_incoming(side).into(),
         }

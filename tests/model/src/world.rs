@@ -80,6 +80,8 @@ pub enum Violation {
     /// A byte was lost, repeated or reordered.
     WrongByte,
     FrameReachedProgram,
+    /// A read would have to wait, though a wait has reported input.
+    InputWithdrawn,
     FalseEndOfFile,
     NeedlessReset,
     SentAfterFin,
@@ -405,6 +407,14 @@ impl<P: Pipe> World<P> {
             self.pauses -= u8::from(next.pause_after.is_some() && self.is_paused(next.side));
         }
         self.finish_closing(side);
+        for side in [0, 1] {
+            let (has_input, program) = (
+                self.source(side) == ReadFrom::Ring,
+                &mut self.programs[side],
+            );
+            program.expects_input = (program.expects_input || has_input)
+                && !(program.is_gone || program.has_seen_error);
+        }
         if self.scenario.has_impostor() && self.pipe.incoming(1).head > 0 {
             self.violate(Violation::ImpostorTookPart);
         }

@@ -107,8 +107,8 @@ impl Io for Hostile<'_> {
         count.min(self.words.offset())
     }
 
-    fn has_unread(&mut self) -> bool {
-        self.flag()
+    fn unread(&mut self) -> u64 {
+        self.words.offset()
     }
 
     fn is_incoming_frozen(&mut self) -> bool {
@@ -140,6 +140,7 @@ pub fn switch(input: &[u8]) {
             3 => io.tcp = TcpState::Reset,
             4 => stream.leave(None),
             5 => stream.leave_sending(),
+            6 if stream.offers_leftovers() => stream.take_leftovers(1),
             _ => {}
         }
     }

@@ -111,6 +111,10 @@ impl Pipe for Imitation {
         Some(ring.tail - 1)
     }
 
+    fn leftover(&self, side: usize, skip: u8) -> Option<u8> {
+        Some(self.incoming(side).tail + skip)
+    }
+
     fn retained(&self, _side: usize, offset: u8) -> Option<u8> {
         Some(offset)
     }

@@ -67,6 +67,8 @@ pub trait Pipe: Hash {
     fn write(&mut self, side: usize);
     /// Returns the next byte's name, unless it is garbled.
     fn consume(&mut self, side: usize) -> Option<u8>;
+    /// The name of a byte that lies `skip` past the tail of a frozen incoming ring.
+    fn leftover(&self, side: usize, skip: u8) -> Option<u8>;
     /// The name of a byte that is kept for a replay, unless it is garbled.
     fn retained(&self, side: usize, offset: u8) -> Option<u8>;
     fn release(&mut self, side: usize);

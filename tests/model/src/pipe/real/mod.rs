@@ -191,6 +191,16 @@ impl Pipe for Real {
         block::name(1 - side, &bytes)
     }
 
+    fn leftover(&self, side: usize, skip: u8) -> Option<u8> {
+        let mut bytes = vec![0; self.scenario.link.block];
+        let skip = usize::from(skip) * bytes.len();
+        let mut consumer = Consumer::at_tail(self.end(side).clone());
+        consumer.available(skip + bytes.len()).ok()?;
+        // SAFETY: the vector is valid for its length.
+        unsafe { consumer.peek(skip, bytes.as_mut_ptr(), bytes.len()) };
+        block::name(1 - side, &bytes)
+    }
+
     fn retained(&self, side: usize, offset: u8) -> Option<u8> {
         let length = self.scenario.link.block;
         let from = u64::from(offset) * length as u64;

@@ -7,6 +7,7 @@ cases! {
         killed_while_idle, killed_under_each_wait, killed_with_unread_bytes, killed_after_writing,
         killed_in_mid_transfer, killed_under_a_blocked_writer, stopped_peer_catches_up,
         close_while_the_peer_is_stopped, exit_while_the_peer_is_stopped, read_from_a_stopped_peer,
+        input_stays_readable_during_a_return, close_after_reading_during_a_return,
         no_descriptors_before_upgrade, no_descriptors_after_upgrade, no_address_space,
         file_size_limit;
 }
@@ -141,6 +142,56 @@ fn close_while_the_peer_is_stopped() {
     let (fd, child) = fast_to_child(|fd| see!(recv_to_end(fd)));
     child.stop();
     see!(write(fd, &pattern(100_000)), close(fd));
+    child.resume();
+    child.join();
+}
+
+/// The peer has written 300 bytes. It is stopped and reads nothing, so the stream starts a return
+/// for which it cannot replay them.
+fn stuck_in_a_return(then: impl FnOnce(Fd)) -> (Fd, Child, Gate) {
+    let gate = Gate::new();
+    let (fd, child) = fast_to_child(|fd| {
+        send_all(fd, &pattern(300));
+        gate.pass();
+        then(fd);
+    });
+    await_bytes(fd, 300);
+    child.stop();
+    send_all(fd, b"unread");
+    until("the return has begun", || {
+        on_kernel_tcp() || !sends_fast(fd)
+    });
+    (fd, child, gate)
+}
+
+fn input_stays_readable_during_a_return() {
+    let (fd, child, gate) = stuck_in_a_return(|fd| {
+        see!(recv_exactly(fd, 6));
+        send_all(fd, &pattern_at(300, 100));
+    });
+    see!(poll(&[(fd, IN)], 0), epoll_wait(epoll_of(&[(fd, IN)]), 0));
+    await_bytes(fd, 300);
+    see!(
+        recv(fd, 500, MSG_PEEK | MSG_DONTWAIT),
+        recv(fd, 100, MSG_DONTWAIT),
+        read(fd, 50),
+        poll(&[(fd, IN)], 0)
+    );
+    gate.open();
+    child.resume();
+    child.join();
+    see!(recv_to_end(fd));
+}
+
+fn close_after_reading_during_a_return() {
+    let (fd, child, gate) = stuck_in_a_return(|fd| see!(recv_to_end(fd)));
+    see!(
+        recv(fd, 500, MSG_DONTWAIT),
+        recv(fd, 1, MSG_DONTWAIT),
+        poll(&[(fd, IN)], 0),
+        close(fd)
+    );
+    gate.open();
     child.resume();
     child.join();
 }
