@@ -108,7 +108,10 @@ impl Control {
         let is_unsent = self
             .stream()
             .is_some_and(|stream| !stream.has_sender_returned());
-        if (self.is_owed_bytes() || is_unsent) && !self.closing.must_reset {
+        // Another holder would also read again what the program has had from a frozen ring.
+        let is_unread =
+            self.has_unread_bytes() || (self.is_owed_bytes() && !self.is_sole_holder(socket));
+        if (is_unread || is_unsent) && !self.closing.must_reset {
             self.abort(socket, Reason::ReturnFailed);
         }
         self.disengage(socket, Instant::now());

@@ -271,10 +271,12 @@ impl Session {
             && wanted & (READABLE | POLLRDHUP) != 0
             && end.has_news()
         {
-            // A frozen ring's bytes come again on TCP.
-            if !end.is_incoming_frozen() {
+            let is_frozen = end.is_incoming_frozen();
+            if !is_frozen || end.unread() != 0 {
                 events |= READABLE;
-            } else if !self.is_on_rdma() {
+            }
+            // What follows a frozen ring's bytes comes on TCP.
+            if is_frozen && !self.is_on_rdma() {
                 from_kernel |= READABLE | POLLRDHUP;
             }
         } else if view.has(View::HAS_LEFTOVERS) {

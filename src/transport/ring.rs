@@ -461,8 +461,8 @@ impl Consumer {
         }
     }
 
-    /// Takes available bytes for good and wakes the producer. After `Frozen` they will come again
-    /// on TCP.
+    /// Takes available bytes for good and wakes the producer. After `Frozen` they are still unread,
+    /// and will come again on TCP.
     #[inline(always)]
     pub fn consume(&mut self, length: usize) -> Result<(), Frozen> {
         assert!(length <= self.known());

@@ -287,8 +287,11 @@ impl<Q: QueuePair> Multiplexer<Q> {
     /// As [`Self::take_event`], but leaves the system call until [`Self::listen`], which a program
     /// that answers reaches only when its answer is on the way.
     pub fn see_event(&mut self) -> Result<(), Failure> {
-        self.has_spent_event = true;
-        self.poll()
+        match replace(&mut self.has_spent_event, true) {
+            // Nobody has listened to this link, and the event would end every sleep.
+            true => self.take_event(),
+            false => self.poll(),
+        }
     }
 
     /// The event descriptor was readable.

@@ -153,8 +153,13 @@ impl<P: Pipe> World<P> {
         stream.is_some_and(Stream::counts_incoming_ring) && self.pipe.incoming(side).unread() > 0
     }
 
+    fn has_unread_bytes(&self, side: usize) -> bool {
+        let read = (self.ends[side].stream.as_ref()).map_or(0, Stream::leftovers_read);
+        self.is_owed_bytes(side) && u64::from(self.pipe.incoming(side).unread()) > read
+    }
+
     fn part(&mut self, side: usize) {
-        if self.is_owed_bytes(side) && !self.ends[side].must_reset {
+        if self.has_unread_bytes(side) && !self.ends[side].must_reset {
             self.abort(side);
         }
         self.disengage(side);
@@ -211,10 +216,7 @@ impl<P: Pipe> World<P> {
     }
 
     pub(crate) fn close(&mut self, side: usize) {
-        let stream = self.ends[side].stream.as_ref();
-        let must_reset = self.is_owed_bytes(side)
-            && u64::from(self.pipe.incoming(side).unread())
-                > stream.map_or(0, Stream::leftovers_read);
+        let must_reset = self.has_unread_bytes(side);
         let end = &mut self.ends[side];
         (end.errand, end.must_reset) = (Errand::Close, must_reset);
         if let Some(stream) = &mut end.stream {
