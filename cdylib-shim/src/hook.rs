@@ -23,32 +23,39 @@ macro_rules! hooks {
     };
 }
 
-/// As `hooks!`, for calls that concern sdpx only when their first argument is one of its sockets.
-/// Any other call is a jump: each return after a system call is a mispredicted branch.
-macro_rules! socket_hooks {
-    ($(fn [$($name:ident)|+] $arguments:tt -> $result:ty = |$own:pat_param| $body:expr;)*) => {
-        $($(socket_hooks!(@one $name $arguments -> $result = |$own| $body);)+)*
+/// As `hooks!`, for calls that concern sdpx only if a condition holds. Any other call is a jump:
+/// each return after a system call is a mispredicted branch.
+macro_rules! guarded_hooks {
+    ($(fn [$($name:ident)|+] $arguments:tt -> $result:ty where $is_ours:expr => |$own:pat_param| $body:expr;)*) => {
+        $($(guarded_hooks!(@one $name $arguments -> $result where $is_ours => |$own| $body);)+)*
     };
-    (@one $name:ident ($fd:ident: $first:ty $(, $argument:ident: $kind:ty)*) -> $result:ty = |$own:pat_param| $body:expr) => {
+    (@one $name:ident ($($argument:ident: $kind:ty),*) -> $result:ty where $is_ours:expr => |$own:pat_param| $body:expr) => {
         #[unsafe(no_mangle)]
-        unsafe extern "C-unwind" fn $name($fd: $first $(, $argument: $kind)*) -> $result {
+        unsafe extern "C-unwind" fn $name($($argument: $kind),*) -> $result {
             #[inline(always)]
-            unsafe fn next($fd: $first $(, $argument: $kind)*) -> $result {
+            unsafe fn next($($argument: $kind),*) -> $result {
                 // SAFETY: as in `hooks!`.
-                unsafe { sdpx_core::next_function!($name: fn($first $(, $kind)*) -> $result)($fd $(, $argument)*) }
+                unsafe { sdpx_core::next_function!($name: fn($($kind),*) -> $result)($($argument),*) }
             }
             #[inline(never)]
-            unsafe extern "C-unwind" fn on_socket($fd: $first $(, $argument: $kind)*) -> $result {
+            unsafe extern "C-unwind" fn ours($($argument: $kind),*) -> $result {
                 // SAFETY: as in `hooks!`.
                 unsafe {
-                    let $own = || next($fd $(, $argument)*);
+                    let $own = || next($($argument),*);
                     $body
                 }
             }
             // SAFETY: as in `hooks!`.
-            unsafe {
-                if sdpx_core::api::is_socket($fd) { on_socket($fd $(, $argument)*) } else { next($fd $(, $argument)*) }
-            }
+            unsafe { if $is_ours { ours($($argument),*) } else { next($($argument),*) } }
+        }
+    };
+}
+
+/// As `guarded_hooks!`, for calls whose first argument must be one of sdpx's sockets.
+macro_rules! socket_hooks {
+    ($(fn $names:tt ($fd:ident $($rest:tt)*) -> $result:ty = |$own:pat_param| $body:expr;)*) => {
+        guarded_hooks! {
+            $(fn $names ($fd $($rest)*) -> $result where sdpx_core::api::is_socket($fd) => |$own| $body;)*
         }
     };
 }

@@ -4,23 +4,25 @@ use std::ffi::c_int;
 use std::ptr::null;
 
 use libc::{epoll_event, fd_set, nfds_t, pollfd, sigset_t, timespec, timeval};
-use sdpx_core::api::waits::{self, from_milliseconds, from_timespec};
+use sdpx_core::api::waits::{self, from_milliseconds, from_timespec, polls_ours};
 
 /// Too small an array goes to libc, which ends the program.
 fn fits(count: nfds_t, room: usize) -> bool {
     count as usize <= room / size_of::<pollfd>()
 }
 
-hooks! {
-    fn [poll | __poll](fds: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int =
-        |own, _| waits::poll(fds, count, from_milliseconds(timeout), null(), own);
-    fn [ppoll](fds: *mut pollfd, count: nfds_t, timeout: *const timespec, mask: *const sigset_t) -> c_int =
-        |own, _| waits::poll(fds, count, from_timespec(timeout), mask, own);
-    fn [__poll_chk](fds: *mut pollfd, count: nfds_t, timeout: c_int, room: usize) -> c_int =
-        |own, _| if fits(count, room) { waits::poll(fds, count, from_milliseconds(timeout), null(), own) } else { own() };
-    fn [__ppoll_chk](fds: *mut pollfd, count: nfds_t, timeout: *const timespec, mask: *const sigset_t, room: usize) -> c_int =
-        |own, _| if fits(count, room) { waits::poll(fds, count, from_timespec(timeout), mask, own) } else { own() };
+guarded_hooks! {
+    fn [poll | __poll](fds: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int where polls_ours(fds, count) =>
+        |own| waits::poll(fds, count, from_milliseconds(timeout), null(), own);
+    fn [ppoll](fds: *mut pollfd, count: nfds_t, timeout: *const timespec, mask: *const sigset_t) -> c_int where polls_ours(fds, count) =>
+        |own| waits::poll(fds, count, from_timespec(timeout), mask, own);
+    fn [__poll_chk](fds: *mut pollfd, count: nfds_t, timeout: c_int, room: usize) -> c_int where fits(count, room) && polls_ours(fds, count) =>
+        |own| waits::poll(fds, count, from_milliseconds(timeout), null(), own);
+    fn [__ppoll_chk](fds: *mut pollfd, count: nfds_t, timeout: *const timespec, mask: *const sigset_t, room: usize) -> c_int where fits(count, room) && polls_ours(fds, count) =>
+        |own| waits::poll(fds, count, from_timespec(timeout), mask, own);
+}
 
+hooks! {
     fn [select | __select](count: c_int, reads: *mut fd_set, writes: *mut fd_set, exceptions: *mut fd_set, timeout: *mut timeval) -> c_int =
         |_, next| waits::select(count, [reads, writes, exceptions], timeout, |count| next(count, reads, writes, exceptions, timeout));
     fn [pselect](count: c_int, reads: *mut fd_set, writes: *mut fd_set, exceptions: *mut fd_set, timeout: *const timespec, mask: *const sigset_t) -> c_int =

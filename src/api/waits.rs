@@ -39,6 +39,19 @@ fn is_followed(fd: RawFd) -> bool {
     SOCKETS.get(fd).is_some() || SETS.get(fd).is_some()
 }
 
+/// Whether a `poll` concerns sdpx.
+///
+/// # Safety
+/// As `poll`.
+#[inline]
+pub unsafe fn polls_ours(fds: *const pollfd, count: libc::nfds_t) -> bool {
+    !fds.is_null()
+        && count <= crate::sys::MAX_DESCRIPTORS as libc::nfds_t
+        && lifecycle::is_active()
+        // SAFETY: the caller's promise.
+        && (0..count as usize).any(|index| is_followed(unsafe { (*fds.add(index)).fd }))
+}
+
 /// # Safety
 /// As `ppoll`.
 #[inline]
@@ -49,10 +62,8 @@ pub unsafe fn poll(
     mask: *const sigset_t,
     own: impl FnOnce() -> c_int,
 ) -> c_int {
-    if fds.is_null()
-        || count > crate::sys::MAX_DESCRIPTORS as libc::nfds_t
-        || !lifecycle::is_active()
-    {
+    // SAFETY: the caller's promise.
+    if !unsafe { polls_ours(fds, count) } {
         return own();
     }
     // SAFETY: the caller's promise.
@@ -63,7 +74,6 @@ pub unsafe fn poll(
         )
     };
     if let Ok(mut patience) = patience
-        && fds.iter().any(|entry| is_followed(entry.fd))
         && let Some(critical) = Critical::enter_from_program()
     {
         real::test_cancel();

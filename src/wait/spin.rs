@@ -16,6 +16,8 @@ const QUICK_ROUNDS: usize = 2;
 const LONGEST_SPIN: Duration = Duration::from_micros(200);
 /// After this long, other threads that want the processor get it between rounds.
 const SELFISH_SPIN: Duration = Duration::from_micros(4);
+/// A yield that takes this long has let another thread run.
+const TAKEN_YIELD: Duration = Duration::from_micros(2);
 /// A yield that takes this long has met a thread that does not yield back. A sleeper would have
 /// been woken ahead of it.
 const COSTLY_YIELD: Duration = Duration::from_micros(700);
@@ -32,11 +34,20 @@ struct History {
     banned_until: Option<Instant>,
     /// Rises with each costly yield and falls with each wait that had none.
     suspicion: u32,
+    /// The last yield gave the processor to a thread that soon gave it back: more threads are
+    /// busy than there are processors, and each vain look takes time from one with work to do.
+    is_taking_turns: bool,
 }
 
 thread_local! {
     static HISTORY: Cell<History> = const {
-        Cell::new(History { failures: 0, waits_to_skip: 0, banned_until: None, suspicion: 0 })
+        Cell::new(History {
+            failures: 0,
+            waits_to_skip: 0,
+            banned_until: None,
+            suspicion: 0,
+            is_taking_turns: false,
+        })
     };
 }
 
@@ -69,14 +80,14 @@ pub fn spin(
     shares_cpu: impl FnOnce(u32) -> bool,
     mut look: impl FnMut(Depth) -> bool,
 ) -> bool {
-    let is_crowded = shares_cpu(rustix::thread::sched_getcpu() as u32);
+    let mut history = HISTORY.get();
+    let is_crowded = shares_cpu(rustix::thread::sched_getcpu() as u32) || history.is_taking_turns;
     let mut look = |depth| {
         if rdma::is_in_use() {
             contained(rdma::poll);
         }
         look(depth)
     };
-    let mut history = HISTORY.get();
     if history.waits_to_skip > 0 {
         history.waits_to_skip -= 1;
         HISTORY.set(history);
@@ -139,7 +150,9 @@ fn spin_by_the_clock(
     while now < until && !critical.signalled() {
         if is_crowded || now - began > SELFISH_SPIN {
             rustix::thread::sched_yield();
+            history.is_taking_turns = (TAKEN_YIELD..COSTLY_YIELD).contains(&now.elapsed());
         }
+        let round = if history.is_taking_turns { 1 } else { round };
         let is_found = look_repeatedly(round, look) || look(Depth::Everything);
         let before = std::mem::replace(&mut now, Instant::now());
         if now - before > COSTLY_YIELD {
