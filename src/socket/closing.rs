@@ -118,6 +118,7 @@ impl Control {
         if let (true, Some(fd)) = (self.closing.must_reset, self.fd()) {
             replay::reset_on_close(fd);
         }
+        self.inform_forecast(socket);
         self.report(socket);
     }
 
@@ -253,6 +254,7 @@ impl Socket {
         let is_simple =
             control.engagement.is_none() && !control.courtship.is_on() && !self.is_shared();
         if is_last && is_simple && control.registrations.is_empty() && !crate::report::wanted() {
+            control.inform_forecast(self);
             control.fds.clear();
             drop(control);
             return table::recycle(self);

@@ -63,7 +63,12 @@ impl Engagement {
 
     /// How many bytes the program may read from a frozen ring.
     pub fn leftovers(&self) -> u64 {
-        let stream = self.stream.as_ref().filter(|it| it.offers_leftovers());
+        self.unread_if(Stream::offers_leftovers)
+    }
+
+    /// The incoming ring's bytes that the program has not had, if the stream `counts` them.
+    pub fn unread_if(&self, counts: fn(&Stream) -> bool) -> u64 {
+        let stream = self.stream.as_ref().filter(|stream| counts(stream));
         stream.map_or(0, |stream| {
             (self.session.end().unread()).saturating_sub(stream.leftovers_read())
         })
@@ -105,7 +110,7 @@ impl Engagement {
             }
             Direction::In => {
                 let leftovers = self.stream.as_ref().map_or(0, Stream::leftovers_read);
-                counts.add(transport, end.consumed() + leftovers);
+                counts.add(transport, end.consumed().saturating_add(leftovers));
             }
         }
     }
@@ -138,12 +143,12 @@ impl Engagement {
     }
 
     /// The program is about to write to a ring that was idle.
-    pub fn wake_watchdog(&mut self, fd: BorrowedFd, now: Instant) {
+    pub fn wake_watchdog(&mut self, fd: BorrowedFd) {
         // On shared memory the ring outlives us.
         if self.session.is_on_rdma() {
             self.books.guard.raise(fd);
         }
-        self.watchdog = Some(Watchdog::new(now));
+        self.watchdog = Some(Watchdog::new());
     }
 
     fn tick(&mut self, socket: &Socket, fd: BorrowedFd, now: Instant) {
@@ -439,8 +444,8 @@ impl Control {
         self.watchers_are_behind = true;
         if let Some(stream) = &engagement.stream {
             self.reason = stream.reason().or(self.reason);
-            let has_carried =
-                engagement.session.end().published() + engagement.session.end().consumed() > 0;
+            let end = engagement.session.end();
+            let has_carried = end.published() > 0 || end.consumed() > 0;
             if stream.reason().is_none() && has_carried {
                 self.closing.transport = engagement.session.pipe.transport();
             }

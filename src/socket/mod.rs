@@ -10,6 +10,8 @@ mod control;
 mod courtship;
 mod custody;
 mod engagement;
+mod footprint;
+mod forecast;
 mod fork;
 mod pacing;
 mod plain;
@@ -103,6 +105,8 @@ pub struct Socket {
     parked: Both<AtomicU32>,
     /// The program's bytes that went straight to or from TCP.
     tcp_bytes: Both<AtomicU64>,
+    /// The calls that moved those bytes. Threads that race may lose a count.
+    tcp_calls: AtomicU64,
     /// Counts towards the next thought of an upgrade.
     activity: AtomicU32,
     /// Reads in a row that found nothing: the mark of a program that polls without waiting.

@@ -6,7 +6,9 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use rustix::io::Errno;
 
 use super::control::Control;
-use super::{Direction, Socket};
+use super::forecast::{FORECAST, Traffic};
+use super::{Direction, Kind, Socket};
+use crate::config::Policy;
 use crate::discovery::Sample;
 use crate::sys::sync::lock;
 use crate::sys::{Buffers, Critical};
@@ -60,7 +62,7 @@ impl Parked {
             socket
                 .activity
                 .store(if activity < BUSY_CALLS { activity } else { 0 }, Relaxed);
-            if activity >= BUSY_CALLS {
+            if activity >= BUSY_CALLS && FORECAST.favours_search(socket.tcp_traffic()) {
                 socket.court(critical, None);
             }
         }
@@ -123,6 +125,8 @@ impl Socket {
             Ok(0) | Err(Errno::PIPE) => return self.take_error().map_or(result, Err),
             Ok(bytes) => {
                 let before = self.tcp_bytes[direction].fetch_add(bytes as u64, SeqCst);
+                self.tcp_calls
+                    .store(self.tcp_calls.load(Relaxed) + 1, Relaxed);
                 if let (true, Some(buffers)) = (before < Sample::MOST as u64, moved) {
                     lock(&self.control).sample(direction, before, buffers, bytes);
                 }
@@ -137,6 +141,13 @@ impl Socket {
             Err(_) => {}
         }
         result
+    }
+
+    fn tcp_traffic(&self) -> Traffic {
+        Traffic {
+            calls: self.tcp_calls.load(Relaxed),
+            bytes: self.tcp_bytes.0.iter().map(|it| it.load(Relaxed)).sum(),
+        }
     }
 
     /// Keeps an error for the program's next call, if it is the end of the connection.
@@ -172,6 +183,17 @@ impl Socket {
 }
 
 impl Control {
+    /// The stream has ended, and has no session.
+    pub fn inform_forecast(&self, socket: &Socket) {
+        let on_tcp = socket.tcp_traffic();
+        if matches!(self.kind, Kind::Stream(_, Policy::Prefer))
+            && on_tcp.weight(BYTES_PER_CALL as u64) >= BUSY_CALLS.into()
+        {
+            let on_rings = self.carried.0.iter().flat_map(|it| [it.shm, it.rdma]);
+            FORECAST.learn(on_tcp.followed_by(on_rings.fold(0, u64::saturating_add)));
+        }
+    }
+
     /// Notes bytes that TCP has carried at `offset`.
     pub fn sample(
         &mut self,

@@ -37,10 +37,7 @@ impl Control {
 
     /// Whether some of those are bytes that the program has not had.
     pub fn has_unread_bytes(&self) -> bool {
-        (self.engagement.as_ref().zip(self.stream())).is_some_and(|(engagement, stream)| {
-            stream.counts_incoming_ring()
-                && engagement.session.end().unread() > stream.leftovers_read()
-        })
+        (self.engagement.as_ref()).is_some_and(|it| it.unread_if(Stream::counts_incoming_ring) > 0)
     }
 
     /// Ends a return that the peer has not answered.

@@ -33,6 +33,7 @@ pub fn add(fd: RawFd, kind: Kind, is_explicit: bool) -> Option<&'static Socket> 
         socket.tcp_bytes[direction].store(0, Relaxed);
         socket.waits_seen[direction].store(false, Relaxed);
     }
+    socket.tcp_calls.store(0, Relaxed);
     socket.activity.store(0, Relaxed);
     socket.empty_reads.store(0, Relaxed);
     socket.taken_error.store(0, Relaxed);

@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use rustix::time::{ClockId, clock_gettime};
+
 use super::Session;
 use super::service::engaged_count;
 
@@ -14,6 +16,15 @@ const STREAMS_PER_TICK: usize = 500;
 const UNREAD_TICKS: u32 = 8;
 /// Ticks without a write after which a stream gives back its pages and stops ticking.
 const IDLE_TICKS: u32 = 2;
+
+/// Ticks fall on multiples of this, so that one waking of the service thread serves many streams.
+const BEAT: Duration = Duration::from_millis(50);
+
+/// The last beat before `tick` from now.
+fn due_after(tick: Duration) -> Instant {
+    let since_beat = clock_gettime(ClockId::Monotonic).tv_nsec as u64 % BEAT.as_nanos() as u64;
+    Instant::now() + (tick - Duration::from_nanos(since_beat))
+}
 
 fn usual_tick() -> Duration {
     TICK * (1 + engaged_count() / STREAMS_PER_TICK) as u32
@@ -34,9 +45,9 @@ pub(super) struct Watchdog {
 }
 
 impl Watchdog {
-    pub fn new(now: Instant) -> Self {
+    pub fn new() -> Self {
         Self {
-            due: now + usual_tick(),
+            due: due_after(usual_tick()),
             offsets: (u64::MAX, 0),
             still_ticks: 0,
         }
@@ -57,7 +68,7 @@ impl Watchdog {
         self.still_ticks = if is_still { self.still_ticks + 1 } else { 0 };
         // A writer may be waiting behind a full ring.
         let tick = if end.has_room() { usual_tick() } else { TICK };
-        (self.offsets, self.due) = (offsets, now + tick);
+        (self.offsets, self.due) = (offsets, due_after(tick));
         let (patience, verdict) = match (is_empty, end.has_room()) {
             (true, _) => (IDLE_TICKS, Verdict::Idle),
             (false, true) => (UNREAD_TICKS, Verdict::ReaderStalled),

@@ -4,10 +4,10 @@ use std::cell::Cell;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
 
 use rustix::io::Errno;
 
+use super::footprint::Footprint;
 use super::table::SOCKETS;
 use super::{Direction, Parked, Session, Socket};
 use crate::stream::WriteTo;
@@ -102,6 +102,7 @@ pub(super) struct Writer {
     session: Arc<Session>,
     /// The watchdog is running. An idle stream has none, and its next write must start it.
     is_watched: bool,
+    footprint: Footprint,
 }
 
 impl Writer {
@@ -110,6 +111,7 @@ impl Writer {
             producer: Producer::new(session.end().clone(), window),
             session: Arc::clone(session),
             is_watched: false,
+            footprint: Footprint::of(session),
         }
     }
 
@@ -136,6 +138,7 @@ impl Writer {
         let mut written = 0;
         self.session.note_write();
         while source.remaining() > 0 {
+            self.footprint.before_write(&mut self.producer);
             let room = self.producer.room(source.remaining().min(self.piece()));
             if room == 0 {
                 // The peer can write to the shared copy, and would keep a waiter awake.
@@ -221,7 +224,7 @@ impl Socket {
                 _ if control.closing.is_fin_owed => WriteStep::Shut,
                 WriteTo::Tcp => WriteStep::Kernel(Parked::new(self, Direction::Out)),
                 WriteTo::Ring => {
-                    engagement.wake_watchdog(fd, Instant::now());
+                    engagement.wake_watchdog(fd);
                     self.writer
                         .0
                         .lock()
@@ -259,6 +262,7 @@ impl Socket {
         self.writer.0.lock().as_mut().is_none_or(|writer| {
             writer.is_watched = writer.session.end().acknowledged() != writer.producer.head();
             writer.producer.trim();
+            writer.footprint = Footprint::of(&writer.session);
             !writer.is_watched
         })
     }

@@ -242,7 +242,7 @@ impl Producer {
     /// Limits the bytes that the ring holds at once.
     pub fn set_window(&mut self, window: usize) {
         self.wanted_window = window.min(CAPACITY);
-        if self.head - self.layout.base <= self.layout.span as u64 {
+        if self.lap() <= self.layout.span as u64 {
             self.layout.span = self.layout.span.max(self.wanted_window.next_power_of_two());
         }
         self.window = self.wanted_window.min(self.layout.span);
@@ -260,6 +260,16 @@ impl Producer {
     #[inline]
     pub fn head(&self) -> u64 {
         self.head
+    }
+
+    /// The bytes put since the ring last began again at its start.
+    #[inline]
+    pub fn lap(&self) -> u64 {
+        self.head - self.layout.base
+    }
+
+    pub fn window(&self) -> usize {
+        self.window
     }
 
     #[inline]
@@ -280,8 +290,7 @@ impl Producer {
         self.learn_tail(self.end.incoming().heard_ack());
         if self.tail != self.head && (self.known_room() < wanted || self.head >= self.next_look) {
             self.learn_tail(self.end.outgoing().tail());
-            self.next_look =
-                self.head + (self.head - self.layout.base).clamp(PAGE as u64 / 2, 16 * PAGE as u64);
+            self.next_look = self.head + self.lap().clamp(PAGE as u64 / 2, 16 * PAGE as u64);
         }
         if self.tail == self.head {
             self.restart();
@@ -291,7 +300,7 @@ impl Producer {
 
     #[inline]
     fn restart(&mut self) {
-        self.has_spread |= self.head - self.layout.base > PAGE as u64 / 2;
+        self.has_spread |= self.lap() > PAGE as u64 / 2;
         self.layout.base = self.head;
         self.next_look = self.head + PAGE as u64 / 2;
         if self.window != self.wanted_window {
@@ -369,15 +378,21 @@ impl Producer {
         Ok((start, length))
     }
 
+    /// Says whether the ring was empty.
+    pub fn restart_if_empty(&mut self) -> bool {
+        self.learn_tail(self.end.outgoing().tail());
+        let is_empty = self.tail == self.head;
+        if is_empty {
+            self.restart();
+        }
+        is_empty
+    }
+
     /// Gives an empty ring's pages back to the kernel.
     pub fn trim(&mut self) {
-        self.learn_tail(self.end.outgoing().tail());
-        if self.tail == self.head {
-            self.restart();
-            if std::mem::take(&mut self.has_spread) {
-                self.end
-                    .discard(self.end.outgoing().data.get().cast(), CAPACITY);
-            }
+        if self.restart_if_empty() && std::mem::take(&mut self.has_spread) {
+            self.end
+                .discard(self.end.outgoing().data.get().cast(), CAPACITY);
         }
     }
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use libc::{EPOLLET, EPOLLONESHOT, POLLOUT, POLLWRNORM, epoll_event};
 
+use super::warmth::Warmth;
 use crate::socket::{Look, Session, Socket};
 use crate::transport::bell::Ticket;
 use crate::transport::doorbell::{Interest, Slot};
@@ -35,8 +36,7 @@ pub enum Place {
 pub struct Managed {
     pub session: Arc<Session>,
     slot: Slot,
-    /// Waits since the last event.
-    pub idleness: u32,
+    pub warmth: Warmth,
     pub is_hot: bool,
     /// A one-shot entry that has fired.
     pub is_spent: bool,
@@ -47,12 +47,12 @@ pub struct Managed {
 }
 
 impl Managed {
-    pub fn new(session: Arc<Session>) -> Option<Self> {
+    pub fn new(session: Arc<Session>, warmth: Warmth) -> Option<Self> {
         let slot = session.take_slot()?;
         Some(Self {
             session,
             slot,
-            idleness: 0,
+            warmth,
             is_hot: false,
             is_spent: false,
             look: Look::default(),
@@ -154,7 +154,7 @@ impl Entry {
             }
         }
         if events != 0 && purpose == Purpose::Report {
-            (managed.idleness, managed.is_spent) = (0, is_once);
+            managed.is_spent = is_once;
         }
         events
     }

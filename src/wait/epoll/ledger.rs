@@ -10,6 +10,7 @@ use rustix::io::Errno;
 use slab::Slab;
 
 use super::entry::{Entry, Managed, NO_EVENT, Place};
+use super::warmth::Warmth;
 use super::{BELL_DATA, EpollSet};
 use crate::report::Reason;
 use crate::socket::table::SOCKETS;
@@ -33,6 +34,8 @@ pub struct Ledger {
     pub ready: Vec<(u64, epoll_event)>,
     pub bell: Option<Bell>,
     pub sleeps: u32,
+    /// Counts waits, for each entry's [`Warmth`].
+    pub clock: u32,
     /// The kernel's events filled the last buffer.
     pub rings_go_first: bool,
     /// Came through `fork`, and has not been used since.
@@ -114,7 +117,7 @@ impl Ledger {
 
     pub fn heat(&mut self, key: usize) {
         if let Some(managed) = self.entries.get_mut(key).and_then(Entry::managed) {
-            managed.idleness = 0;
+            managed.warmth.note_news(self.clock);
             if !std::mem::replace(&mut managed.is_hot, true) {
                 managed.disarm();
                 self.hot.push(key);
@@ -124,7 +127,12 @@ impl Ledger {
 
     /// Answers for an entry that is not in the kernel. Says whether that is possible.
     pub fn manage(&mut self, key: usize, session: Arc<Session>) -> bool {
-        let Some(managed) = self.has_bell().then(|| Managed::new(session)).flatten() else {
+        let warmth = Warmth::new(self.clock);
+        let Some(managed) = self
+            .has_bell()
+            .then(|| Managed::new(session, warmth))
+            .flatten()
+        else {
             self.unmanageable = Some((self.entries[key].socket, Reason::Resources));
             return false;
         };

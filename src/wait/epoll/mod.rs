@@ -8,6 +8,7 @@ mod control;
 mod entry;
 mod ledger;
 mod waiting;
+mod warmth;
 
 use std::os::fd::RawFd;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};

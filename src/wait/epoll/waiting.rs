@@ -9,7 +9,7 @@ use rustix::io::Errno;
 
 use super::entry::Purpose;
 use super::ledger::Ledger;
-use super::{BELL_DATA, EpollSet};
+use super::{BELL_DATA, EpollSet, warmth};
 use crate::socket::{Look, Watcher};
 use crate::sys::signals::WaitMask;
 use crate::sys::sync::lock;
@@ -21,10 +21,6 @@ use crate::wait::Patience;
 use crate::wait::sleeper::{PollFds, Sleeper, readable};
 use crate::wait::spin::{Depth, spin};
 
-/// An entry goes cold when looking at it in vain has cost about as much as a ring of the bell.
-const COLD_AFTER_WAITS: u32 = 256;
-/// Past this many hot entries a look costs cache misses, so they go cold sooner.
-const CACHED_ENTRIES: usize = 512;
 /// Arming an entry for a sleep costs as much as this many looks.
 const WAITS_PER_SLEEP: u32 = 8;
 /// So few hot entries cost too little to be worth cooling.
@@ -112,10 +108,11 @@ impl Ledger {
             }
             let entry = &mut self.entries[key];
             let events = u32::from(entry.events(Purpose::Report) as u16);
-            if events != 0 {
-                let stamp = entry
-                    .managed()
-                    .map_or(0, |it| it.session.end().incoming_stamp());
+            if events != 0
+                && let Some(managed) = entry.managed()
+            {
+                managed.warmth.note_news(self.clock);
+                let stamp = managed.session.end().incoming_stamp();
                 let u64 = entry.event.u64;
                 self.ready.push((stamp, epoll_event { events, u64 }));
             }
@@ -133,15 +130,15 @@ impl Ledger {
         let (Some(bell), may_cool) = (&self.bell, self.hot.len() > ALWAYS_HOT) else {
             return 0;
         };
-        let crowding = self.hot.len().div_ceil(CACHED_ENTRIES).clamp(1, 32) as u32;
+        self.clock = self.clock.wrapping_add(1);
+        let longest_stay = warmth::longest_stay(self.hot.len());
         self.hot.retain(|&key| {
             let entry = &mut self.entries[key];
             let Some(managed) = entry.managed() else {
                 return false;
             };
-            (managed.look, managed.idleness) =
-                (Look::default(), managed.idleness.saturating_add(1));
-            if !may_cool || managed.idleness < COLD_AFTER_WAITS / crowding {
+            managed.look = Look::default();
+            if !may_cool || managed.warmth.lasts(self.clock, longest_stay) {
                 return true;
             }
             entry.arm(bell.ticket(key as u32));
@@ -160,12 +157,9 @@ impl Ledger {
     fn arm(&mut self) -> bool {
         let Some(bell) = &self.bell else { return false };
         self.sleeps = self.sleeps.wrapping_add(1);
+        self.clock = self.clock.wrapping_add(WAITS_PER_SLEEP);
         for &key in &self.hot {
-            let entry = &mut self.entries[key];
-            entry.arm(bell.ticket(self.sleeps | ONCE_PER_SLEEP));
-            entry.managed().into_iter().for_each(|managed| {
-                managed.idleness = managed.idleness.saturating_add(WAITS_PER_SLEEP)
-            });
+            self.entries[key].arm(bell.ticket(self.sleeps | ONCE_PER_SLEEP));
         }
         Doorbell::fence_after_arming();
         self.hot
