@@ -93,8 +93,12 @@ unsafe fn dispatch(number: c_long, [a, b, c, d, e, f]: [c_long; 6]) -> c_long {
             SYS_setsockopt => options::set(fd, b as _, c as _, d as _, e as _, int).into(),
             SYS_getsockopt => options::get(fd, b as _, c as _, d as _, e as _, int).into(),
 
-            SYS_poll => waits::poll(a as _, b as _, from_milliseconds(c as _), null(), int).into(),
-            SYS_ppoll => waits::poll(a as _, b as _, from_timespec(c as _), d as _, int).into(),
+            SYS_poll if waits::polls_ours(a as _, b as _) => {
+                waits::poll(a as _, b as _, from_milliseconds(c as _), null(), int).into()
+            }
+            SYS_ppoll if waits::polls_ours(a as _, b as _) => {
+                waits::poll(a as _, b as _, from_timespec(c as _), d as _, int).into()
+            }
             SYS_select => waits::select(fd, [b as _, c as _, d as _], e as _, with_first).into(),
             SYS_pselect6 => {
                 let mask = (f as *const *const sigset_t)

@@ -7,7 +7,7 @@
     busybox-static iproute2 kmod cpio socat xz-utils nftables procps ibverbs-providers ibverbs-utils librdmacm1
     # What the QEMU that the lab unpacks is linked with.
     libaio1 libbpf1 libcapstone4 libfdt1 libfuse3-3 libglib2.0-0 libjpeg62-turbo libnuma1 libpixman-1-0 libpmem1
-    libpng16-16 libsasl2-2 libslirp0 liburing2 libvdeplug2
+    libpng16-16 libsasl2-2 libslirp0 liburing2 libvdeplug2 libgnutls30 libseccomp2 libudev1 libzstd1
   )
   test_packages=(
     binutils dpkg-dev strace openssl python3 libpython3.11-testsuite libjemalloc2 libtcmalloc-minimal4

@@ -53,7 +53,7 @@ pub unsafe fn polls_ours(fds: *const pollfd, count: libc::nfds_t) -> bool {
 }
 
 /// # Safety
-/// As `ppoll`.
+/// As `ppoll`, and [`polls_ours`] has said yes.
 #[inline]
 pub unsafe fn poll(
     fds: *mut pollfd,
@@ -62,10 +62,6 @@ pub unsafe fn poll(
     mask: *const sigset_t,
     own: impl FnOnce() -> c_int,
 ) -> c_int {
-    // SAFETY: the caller's promise.
-    if !unsafe { polls_ours(fds, count) } {
-        return own();
-    }
     // SAFETY: the caller's promise.
     let (fds, mask) = unsafe {
         (

@@ -96,7 +96,11 @@ impl Control {
         if !self.can_close() && Instant::now() < until {
             return false;
         }
-        contained(|| self.part(socket));
+        contained(|| {
+            self.part(socket);
+            self.inform_forecast(socket);
+            self.report(socket);
+        });
         (self.kind, self.hidden, self.closing.until) = (Kind::Vacant, None, None);
         self.fds.clear();
         true
@@ -118,8 +122,6 @@ impl Control {
         if let (true, Some(fd)) = (self.closing.must_reset, self.fd()) {
             replay::reset_on_close(fd);
         }
-        self.inform_forecast(socket);
-        self.report(socket);
     }
 
     /// The service thread watches the socket by a descriptor that has just been replaced.
@@ -164,6 +166,7 @@ pub fn part_from_all(is_exit: bool) {
                 control.force_return(socket);
             }
             control.part(socket);
+            control.report(socket);
         });
     }
 }

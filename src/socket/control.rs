@@ -177,6 +177,7 @@ impl Control {
         }
         self.closing.was_reported = true;
         self.carried = Both::default();
+        socket.tcp_calls.store(0, Relaxed);
         for direction in [Direction::Out, Direction::In] {
             let counted = socket.tcp_bytes[direction].swap(0, Relaxed);
             self.uncounted[direction] = self.uncounted[direction].wrapping_add(counted);

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::control::Control;
 use super::engagement::Hold;
+use super::forecast::FORECAST;
 use super::service::{self, Service};
 use super::{Direction, Kind, Socket, plain};
 use crate::config::{Policy, Role, Upgrade};
@@ -125,6 +126,14 @@ impl Control {
             return false;
         }
         true
+    }
+
+    /// Only a first upgrade that nobody has asked for is a guess.
+    fn is_put_off_by_forecast(&self, socket: &Socket) -> bool {
+        matches!(self.kind, Kind::Stream(_, policy) if eager_patience(policy).is_none())
+            && self.courtship.is_first
+            && !self.courtship.is_eager
+            && !FORECAST.favours_search(socket.tcp_traffic())
     }
 
     fn hold_writes(&mut self, socket: &Socket, service: &Arc<Service>, hold: Hold) {
@@ -436,7 +445,10 @@ impl Socket {
         let now = Instant::now();
         {
             let mut control = lock(&self.control);
-            if !control.may_court() || control.courtship.not_before.is_some_and(|at| now < at) {
+            if !control.may_court()
+                || control.courtship.not_before.is_some_and(|at| now < at)
+                || control.is_put_off_by_forecast(self)
+            {
                 return;
             }
         }

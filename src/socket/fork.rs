@@ -125,6 +125,7 @@ impl ForkLocks {
             for counter in &socket.tcp_bytes.0 {
                 counter.store(0, Relaxed);
             }
+            socket.tcp_calls.store(0, Relaxed);
             for threads in &socket.parked.0 {
                 threads.store(0, Relaxed);
             }

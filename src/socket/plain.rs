@@ -62,7 +62,7 @@ impl Parked {
             socket
                 .activity
                 .store(if activity < BUSY_CALLS { activity } else { 0 }, Relaxed);
-            if activity >= BUSY_CALLS && FORECAST.favours_search(socket.tcp_traffic()) {
+            if activity >= BUSY_CALLS {
                 socket.court(critical, None);
             }
         }
@@ -143,7 +143,7 @@ impl Socket {
         result
     }
 
-    fn tcp_traffic(&self) -> Traffic {
+    pub(super) fn tcp_traffic(&self) -> Traffic {
         Traffic {
             calls: self.tcp_calls.load(Relaxed),
             bytes: self.tcp_bytes.0.iter().map(|it| it.load(Relaxed)).sum(),

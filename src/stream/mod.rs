@@ -196,7 +196,7 @@ impl Stream {
     /// Whether bytes in the incoming ring are bytes that the program has yet to read. Otherwise
     /// they are an unproved peer's, or have come again on TCP.
     pub fn counts_incoming_ring(&self) -> bool {
-        !self.has_receiver_returned() && (self.marks.is_none() || self.own.echo.is_some())
+        !self.has_receiver_returned() && self.own.has_proof(self.marks.as_ref())
     }
 
     /// Whether the peer has died and left bytes in the ring, which only reading them can end.

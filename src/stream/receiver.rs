@@ -144,8 +144,8 @@ impl Receiver {
         if left > 0 {
             left -= step.io.discard_tcp(left);
         }
-        let is_proved = step.marks.is_none() || step.own.echo.is_some();
-        let has_leftovers = is_proved && step.io.unread() > step.plan.leftovers_read;
+        let has_leftovers =
+            step.own.has_proof(step.marks) && step.io.unread() > step.plan.leftovers_read;
         if step.tcp != TcpState::Open {
             // As for `Owed`. Across hosts the sender's death is always a reset.
             let is_cut_short = has_leftovers && step.marks.is_none() && !step.peer.done;

@@ -1,5 +1,7 @@
 //! Everything that one end of a pipe tells the other, apart from data.
 
+use super::Marks;
+
 pub type Secret = [u8; 16];
 
 /// Each field is set at most once, so a transport only has to deliver the latest value.
@@ -27,6 +29,11 @@ pub struct Status {
 
 impl Status {
     pub const WORDS: usize = 5;
+
+    /// Whether the incoming ring is known to be the peer's. Without `marks` it is from the start.
+    pub(super) fn has_proof(&self, marks: Option<&Marks>) -> bool {
+        marks.is_none() || self.echo.is_some()
+    }
 
     /// The first word holds the flags. A reader that sees a flag may read its value.
     pub fn to_words(self) -> [u64; Self::WORDS] {

@@ -10,7 +10,7 @@ pub mod rdma;
 pub mod ring;
 mod segment;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 
 pub use pipe::{Carrier, Pipe};
 pub use segment::{End, Segment, Side};

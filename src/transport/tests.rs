@@ -9,19 +9,19 @@ fn bytes(offset: u64, length: usize) -> Vec<u8> {
     (offset..).take(length).map(|at| (at % 251) as u8).collect()
 }
 
-fn ring(window: usize) -> (Producer, Consumer) {
+pub fn ring(window: usize) -> (Producer, Consumer) {
     let segment = Segment::private().unwrap();
     let producer = Producer::new(segment.end(Side::First), window);
     (producer, Consumer::new(segment.end(Side::Second)))
 }
 
-fn write(producer: &mut Producer, most: usize) {
+pub fn write(producer: &mut Producer, most: usize) {
     let length = producer.room(most);
     producer.put(&bytes(producer.head(), length));
     producer.publish();
 }
 
-fn read(consumer: &mut Consumer, most: usize) {
+pub fn read(consumer: &mut Consumer, most: usize) {
     let mut got = vec![0; consumer.available(most).unwrap()];
     // SAFETY: the vector has that length.
     unsafe { consumer.peek(0, got.as_mut_ptr(), got.len()) };

@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use sdpx_workload::{Check, End, Endpoint, Job, Outcome, Work};
 
+use super::limits::cpus;
 use super::{Scale, rdma_part};
 use crate::counters::Counters;
 use crate::host::{Process, Words};
@@ -62,6 +63,11 @@ impl<'a> Run<'a> {
             client: stack,
             ..self
         }
+    }
+
+    pub fn on_one_core(self) -> Self {
+        let cpu = cpus().ok().and_then(|cpus| cpus.last().copied());
+        Self { cpu, ..self }
     }
 
     /// This run against the same on other stacks.

@@ -41,6 +41,7 @@ pub fn rows(setup: &Setup) -> Vec<Row<'_>> {
         .on_any_transport(),
     );
     rows.extend(plain_peers(setup));
+    rows.extend(brief_connections(setup));
     rows.extend(idle(setup));
     rows.extend(crowded(setup));
     rows
@@ -80,6 +81,26 @@ fn plain_peers(setup: &Setup) -> Vec<Row<'_>> {
         }
     }
     rows
+}
+
+/// Busy enough to upgrade, and soon over. On one core no upgrade can hide beside the work.
+fn brief_connections(setup: &Setup) -> [Row<'_>; 3] {
+    [
+        ("brief-24-round-trips", 24, SMALL),
+        ("brief-100-round-trips", 100, SMALL),
+        ("brief-transfers", 1, 1 << 20),
+    ]
+    .map(|(name, round_trips, size)| {
+        let run = Run::new(setup, Work::Connections, size);
+        let job = Job {
+            round_trips,
+            ..run.job
+        };
+        run.with(job)
+            .on_one_core()
+            .row(name, Scale::Thousands, &[(Tcp, times(0.95))])
+            .on_any_transport()
+    })
 }
 
 fn idle(setup: &Setup) -> [Row<'_>; 3] {

@@ -4,7 +4,7 @@ use sdpx_workload::Work;
 
 use super::{times, within};
 use crate::measure::Scale;
-use crate::measure::limits::{cache_line, cpus, two_copy_ring};
+use crate::measure::limits::{cache_line, two_copy_ring};
 use crate::measure::programs::Program;
 use crate::measure::sockets::{BULK, Run, SMALL};
 use crate::row::Row;
@@ -16,14 +16,15 @@ pub fn rows(setup: &Setup) -> Vec<Row<'_>> {
     let tcp = |factor| [(Tcp, times(factor))];
     let tcp_and_unix = |factor| [(Tcp, times(factor)), (Unix, None)];
     let round_trip = Run::new(setup, Work::RoundTrips, SMALL);
-    let cpu = cpus().ok().and_then(|cpus| cpus.last().copied());
     vec![
         round_trip
             .row("round-trip", each, &[(Tcp, None), (Unix, None)])
             .against("cache-line", within(2.0), move || {
                 Ok(each.show(cache_line(setup.time)?.into()))
             }),
-        Run { cpu, ..round_trip }.row("round-trip-one-core", each, &tcp_and_unix(2.0)),
+        round_trip
+            .on_one_core()
+            .row("round-trip-one-core", each, &tcp_and_unix(2.0)),
         Run::new(setup, Work::Flow, SMALL).row(
             "small-writes",
             Scale::Millions,

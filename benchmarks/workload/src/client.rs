@@ -43,14 +43,14 @@ pub fn run(endpoint: &Endpoint, job: &Job) -> io::Result<()> {
 }
 
 fn connections(endpoint: &Endpoint, job: &Job, mut mover: Mover) -> io::Result<Outcome> {
-    let mut step = || mover.round_trip(endpoint.connect(job)?);
+    let mut step = || mover.converse(endpoint.connect(job)?, job.round_trips);
     repeat_until(|spent| spent >= job.warm_up, &mut step)?;
     let (count, spent) = repeat_until(|spent| spent >= job.duration, &mut step)?;
     // A connection that says nothing ends the server.
     endpoint.connect(job)?;
     // Reading the kernel's counters would add to each connection's cost, so no byte is claimed
     // to have left TCP.
-    let bytes = count * 2 * job.size as u64;
+    let bytes = count * job.round_trips * 2 * job.size as u64;
     let per_second = count as f64 / spent.as_secs_f64();
     Ok(Outcome {
         per_second,

@@ -12,7 +12,7 @@ pub enum Work {
     /// The server writes without a pause. The client counts what arrives, so that bytes which only
     /// reached a buffer do not count.
     Flow,
-    /// A new connection for each round trip.
+    /// One connection after another, each for [`Job::round_trips`].
     Connections,
 }
 
@@ -53,6 +53,8 @@ pub struct Job {
     pub work: Work,
     /// Bytes in a message.
     pub size: usize,
+    /// In the life of each of [`Work::Connections`].
+    pub round_trips: u64,
     pub call: Call,
     pub wait: Wait,
     pub check: Check,
@@ -85,6 +87,7 @@ impl Job {
         Self {
             work,
             size,
+            round_trips: 1,
             call: Call::SendRecv,
             wait: Wait::Blocking,
             check: Check::EveryByte,
@@ -128,6 +131,8 @@ impl Job {
             Err("percentiles need blocking round trips")
         } else if self.work == Work::Connections && !(blocking && self.streams == 1) {
             Err("short connections are made one at a time, blocking")
+        } else if self.round_trips == 0 {
+            Err("a connection has at least one round trip")
         } else {
             Ok(())
         }

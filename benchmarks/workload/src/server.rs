@@ -11,7 +11,9 @@ pub fn run(endpoint: &Endpoint, job: &Job) -> io::Result<()> {
     answer(&bound)?;
     if job.work == Work::Connections {
         let mut mover = Mover::new(&calls, job, Side::Server);
-        return until_client_leaves(|| mover.round_trip(endpoint.accept(&listener, job)?));
+        return until_client_leaves(|| {
+            mover.converse(endpoint.accept(&listener, job)?, job.round_trips)
+        });
     }
     let mut team = Worker::team(&calls, job, Side::Server, || {
         let socket = endpoint.accept(&listener, job)?;

@@ -127,10 +127,12 @@ impl<'a> Mover<'a> {
         Ok(self.advance(stream)? && stream.sending == self.sends_first)
     }
 
-    /// One whole round trip on a new blocking connection.
-    pub fn round_trip(&mut self, socket: Socket) -> io::Result<()> {
+    /// The whole life of a blocking connection.
+    pub fn converse(&mut self, socket: Socket, round_trips: u64) -> io::Result<()> {
         let mut stream = self.stream(socket, 0);
-        while !self.advance_turn(&mut stream)? {}
+        for _ in 0..round_trips {
+            while !self.advance_turn(&mut stream)? {}
+        }
         Ok(())
     }
 }

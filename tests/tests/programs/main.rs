@@ -20,6 +20,7 @@ macro_rules! on_both_transports {
     };
 }
 
+mod brief;
 mod bulk;
 mod cpython;
 mod databases;
