@@ -199,7 +199,8 @@ impl Running<'_> {
         let used = || anyhow::Ok(cpu_time(self.client.pid)? + cpu_time(self.server.pid)?);
         std::thread::sleep(settle);
         let before = used()?;
-        let time = self.run.setup.time;
+        // Longer than the period of any timer that a few streams could keep running.
+        let time = self.run.setup.time.max(Duration::from_secs(1));
         std::thread::sleep(time);
         Ok(Sample {
             value: (used()? - before).as_secs_f64() * 1e6 / time.as_secs_f64(),

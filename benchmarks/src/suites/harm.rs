@@ -120,7 +120,7 @@ fn idle(setup: &Setup) -> [Row<'_>; 3] {
         let job = Job {
             idle_streams: IDLE_STREAMS,
             upgrade_idle,
-            upgrade_patience: 5 * setup.upgrade_patience,
+            upgrade_patience: 20 * setup.upgrade_patience,
             ..alone.job
         };
         alone

@@ -31,6 +31,9 @@ pub fn run(endpoint: &Endpoint, job: &Job) -> io::Result<()> {
     let parts = in_threads(&mut team, |worker| {
         measure(worker, job, &progress).inspect_err(|_| progress.failed.store(true, Relaxed))
     })?;
+    if job.work == Work::RoundTrips && !job.linger.is_zero() {
+        team.iter_mut().try_for_each(Worker::finish_round_trips)?;
+    }
     answer(&Outcome {
         per_second: parts.iter().map(|part| part.per_second).sum(),
         bytes: parts.iter().map(|part| part.bytes).sum(),

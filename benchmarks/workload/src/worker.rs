@@ -198,6 +198,15 @@ impl<'a> Worker<'a> {
         self.busy_sockets().chain(&self.idle).map(Socket::as_raw_fd)
     }
 
+    /// Completes the round trips that have begun, so that no stream holds unread bytes.
+    pub fn finish_round_trips(&mut self) -> io::Result<()> {
+        for stream in &mut self.streams {
+            stream.socket.set_nonblocking(false)?;
+            while !self.mover.advance_turn(stream)? {}
+        }
+        Ok(())
+    }
+
     #[inline(always)]
     pub fn step(&mut self) -> io::Result<()> {
         let Some(waiter) = &mut self.waiter else {
