@@ -197,7 +197,9 @@ impl Setup {
 
     /// The time after which a program that should take one sample's time is given up.
     pub fn time_limit(&self) -> Duration {
-        self.time * 4 + Duration::from_secs(40)
+        // An emulated host takes most of a minute for sdpx's run of Redis.
+        let grace = if self.across_hosts() { 150 } else { 40 };
+        self.time * 4 + Duration::from_secs(grace)
     }
 }
 
