@@ -120,13 +120,15 @@ impl Writer {
     }
 
     #[inline(always)]
-    fn piece(&self) -> usize {
+    fn piece(&self, source: &Source, written: usize) -> usize {
         let unconsumed = || {
             self.producer
                 .head()
                 .wrapping_sub(self.session.end().acknowledged())
         };
-        if self.session.is_on_rdma() && unconsumed() >= BULK_PIECE as u64 {
+        // Each piece of a file is a system call.
+        let is_long_file = written >= BULK_PIECE && matches!(source, Source::File { .. });
+        if is_long_file || (self.session.is_on_rdma() && unconsumed() >= BULK_PIECE as u64) {
             BULK_PIECE
         } else {
             PIECE
@@ -139,7 +141,8 @@ impl Writer {
         self.session.note_write();
         while source.remaining() > 0 {
             self.footprint.before_write(&mut self.producer);
-            let room = self.producer.room(source.remaining().min(self.piece()));
+            let piece = self.piece(source, written);
+            let room = self.producer.room(source.remaining().min(piece));
             if room == 0 {
                 // The peer can write to the shared copy, and would keep a waiter awake.
                 self.producer.restate_window();
