@@ -48,6 +48,7 @@ pub extern "C" fn before_fork() {
 }
 
 pub extern "C" fn after_fork_in_parent() {
+    crate::transport::rdma::after_fork_in_parent();
     drop(FORKING.take().map(std::mem::ManuallyDrop::into_inner));
 }
 

@@ -34,7 +34,7 @@ pub use self::roster::Roster;
 use self::roster::Sleep;
 pub use self::signals::LinkId;
 use self::verbs::{Broken, Queue};
-pub use self::verbs::{after_fork_in_child, before_fork};
+pub use self::verbs::{after_fork_in_child, after_fork_in_parent, before_fork};
 use crate::report::Reason;
 use crate::sys::PerProcess;
 

@@ -6,7 +6,7 @@ use once_cell::race::OnceBox;
 use rustix::fs::{Access, AtFlags, CWD, accessat};
 
 use super::bindings::{IBV_TRANSPORT_IB, Ibverbs, ibv_context, ibv_device};
-use super::fork::Count;
+use super::fork::{Call, OpenDevice, begin_call};
 use super::owned::{Owned, Protected};
 use crate::report::Reason;
 use crate::transport::rdma::cm::DeviceName;
@@ -34,7 +34,7 @@ fn library() -> Result<&'static Ibverbs, Reason> {
 
 /// Calls `visit` with the adapters that have a provider.
 fn with_devices<R>(visit: impl FnOnce(&[*mut ibv_device]) -> R) -> Result<R, Reason> {
-    let _call = Count::call()?;
+    let _call = begin_call()?;
     let library = library()?;
     let mut count = 0;
     // SAFETY: a list that is not null has `count` entries, and lasts until it is freed.
@@ -54,11 +54,11 @@ fn with_devices<R>(visit: impl FnOnce(&[*mut ibv_device]) -> R) -> Result<R, Rea
 /// # Safety
 /// The device is in a live list.
 unsafe fn index_of(device: *mut ibv_device) -> Option<u32> {
-    type Call = unsafe extern "C" fn(*mut ibv_device) -> c_int;
+    type GetIndex = unsafe extern "C" fn(*mut ibv_device) -> c_int;
     // SAFETY: the library is loaded already, and this is the call's signature.
     unsafe {
         let library = libloading::Library::new(NAME).ok()?;
-        let call = library.get::<Call>(b"ibv_get_device_index\0").ok()?;
+        let call = library.get::<GetIndex>(b"ibv_get_device_index\0").ok()?;
         call(device).try_into().ok()
     }
 }
@@ -79,12 +79,20 @@ pub struct Device {
     pub(super) library: &'static Ibverbs,
     _descriptors: [Protected; 2],
     pub(super) context: Owned<ibv_context>,
-    _count: Count,
+    _count: OpenDevice,
+    /// Last, so that no fork sees the others half destroyed.
+    teardown: Option<Call>,
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        self.teardown = begin_call().ok();
+    }
 }
 
 impl Device {
     pub fn open(name: DeviceName) -> Result<Self, Reason> {
-        let _call = Count::call()?;
+        let _call = begin_call()?;
         let library = library()?;
         // SAFETY: the devices are valid while the list is, and an opened one for as long as its
         // context. The context outlives the protection of its descriptors, by the order of fields.
@@ -121,7 +129,8 @@ impl Device {
                 library,
                 _descriptors: descriptors,
                 context,
-                _count: Count::open_device(),
+                _count: OpenDevice::count(),
+                teardown: None,
             })
         })?
     }

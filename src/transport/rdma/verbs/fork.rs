@@ -2,56 +2,51 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 
+use super::gate::{Gate, Passage};
 use crate::report::Reason;
 
-/// The calls in progress that take the library's global locks.
-static CALLS: AtomicU32 = AtomicU32::new(0);
+/// For the calls that take the library's global locks.
+static GATE: Gate = Gate::new();
 /// A fork interrupted one of them, so those locks may be held for ever.
 static IS_POISONED: AtomicBool = AtomicBool::new(false);
 static OPEN_DEVICES: AtomicU32 = AtomicU32::new(0);
 
-/// Counts for as long as it lives.
-pub struct Count(&'static AtomicU32);
+pub type Call = Passage<'static>;
 
-impl Count {
-    fn new(counter: &'static AtomicU32) -> Self {
-        counter.fetch_add(1, SeqCst);
-        Self(counter)
-    }
-
-    /// Hold this while loading the library, or making or destroying its objects.
-    pub fn call() -> Result<Self, Reason> {
-        match IS_POISONED.load(SeqCst) {
-            true => Err(Reason::Resources),
-            false => Ok(Self::new(&CALLS)),
-        }
-    }
-
-    pub fn open_device() -> Self {
-        Self::new(&OPEN_DEVICES)
+/// Hold the result while loading the library, or making or destroying its objects.
+pub fn begin_call() -> Result<Call, Reason> {
+    match IS_POISONED.load(SeqCst) {
+        true => Err(Reason::Resources),
+        false => Ok(GATE.enter()),
     }
 }
 
-impl Drop for Count {
+/// Counts a device for as long as it lives.
+pub struct OpenDevice(());
+
+impl OpenDevice {
+    pub fn count() -> Self {
+        OPEN_DEVICES.fetch_add(1, SeqCst);
+        Self(())
+    }
+}
+
+impl Drop for OpenDevice {
     fn drop(&mut self) {
-        self.0.fetch_sub(1, SeqCst);
+        OPEN_DEVICES.fetch_sub(1, SeqCst);
     }
 }
 
-/// Gives such calls 3 s to end. Waiting for certain could deadlock with the loader's lock,
-/// which the forking thread may hold.
 pub fn before_fork() {
-    const MILLISECOND: rustix::thread::Timespec = rustix::thread::Timespec {
-        tv_sec: 0,
-        tv_nsec: 1_000_000,
-    };
-    for _ in (0..3000).take_while(|_| CALLS.load(SeqCst) != 0) {
-        let _ = rustix::thread::nanosleep(&MILLISECOND);
-    }
+    GATE.begin_fork();
+}
+
+pub fn after_fork_in_parent() {
+    GATE.end_fork_in_parent();
 }
 
 pub fn after_fork_in_child() {
-    if CALLS.swap(0, SeqCst) != 0 {
+    if GATE.end_fork_in_child() {
         IS_POISONED.store(true, SeqCst);
     }
     if OPEN_DEVICES.swap(0, SeqCst) != 0 {

@@ -3,6 +3,7 @@
 mod bindings;
 mod device;
 mod fork;
+mod gate;
 mod owned;
 mod queue;
 pub mod simulated;
@@ -11,7 +12,7 @@ use std::ops::Range;
 use std::os::fd::RawFd;
 
 pub use device::{Device, is_library_loaded, load_library};
-pub use fork::{after_fork_in_child, before_fork, queue_mappings};
+pub use fork::{after_fork_in_child, after_fork_in_parent, before_fork, queue_mappings};
 pub use queue::{Queue, RemoteRing};
 
 /// The sizes of a link. Both are powers of two, and both ends use the same.

@@ -7,10 +7,10 @@ use std::ptr::NonNull;
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
-use super::fork::Count;
 use crate::sys::{PrivateFd, real};
 
-/// A verbs object. Its holder drops it before the objects that it was made from.
+/// A verbs object. Its holder drops it before the objects that it was made from, and within a
+/// [`super::fork::Call`].
 pub struct Owned<T> {
     object: NonNull<T>,
     destroy: unsafe extern "C" fn(*mut T) -> c_int,
@@ -40,7 +40,6 @@ impl<T> Owned<T> {
 
 impl<T> Drop for Owned<T> {
     fn drop(&mut self) {
-        let _call = Count::call();
         // SAFETY: the promise made to `new`; nothing else destroys the object.
         unsafe { (self.destroy)(self.as_ptr()) };
     }

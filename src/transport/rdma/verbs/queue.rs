@@ -12,7 +12,7 @@ use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
 use super::bindings::*;
-use super::fork::Count;
+use super::fork::{Call, begin_call};
 use super::owned::{Owned, Pages, Protected, errno_from, last_errno};
 use super::{Broken, Completion, Device, Notify, POLL_BATCH, QueuePair, Shape, Write};
 use crate::report::Reason;
@@ -86,12 +86,20 @@ pub struct Queue {
     remote: RemoteRing,
     /// A failure that was polled behind good completions.
     broken: Option<Broken>,
+    /// Last, so that no fork sees the others half destroyed.
+    teardown: Option<Call>,
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        self.teardown = begin_call().ok();
+    }
 }
 
 impl Queue {
     /// A queue pair for the path of `id`, with its receives posted.
     pub fn new(device: Arc<Device>, shape: Shape, id: &cm::Id) -> Result<Self, Reason> {
-        let _call = Count::call()?;
+        let _call = begin_call()?;
         let (verbs, context) = (device.library, device.context.as_ptr());
         // SAFETY: the context is open.
         let domain = unsafe { Owned::new(verbs.ibv_alloc_pd(context), verbs.ibv_dealloc_pd) }
@@ -137,6 +145,7 @@ impl Queue {
             inline_limit,
             remote: RemoteRing::default(),
             broken: None,
+            teardown: None,
         };
         queue.enter(IBV_QPS_INIT, id).map_err(reason_for)?;
         (queue.post_receives(shape.depth)).map_err(|_| Reason::Resources)?;
